@@ -1,0 +1,1 @@
+"""Data sets: fetching, verifying, splitting and augmenting them."""

@@ -1,0 +1,70 @@
+"""What every loader returns."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsbench.seeds import stream
+
+DIGITS = tuple("0123456789")
+
+
+class Split(NamedTuple):
+    images: Tensor  # uint8 [N, H, W, C], or [N, objects, H, W, C] once composed into scenes
+    labels: Tensor  # int64 [N], or [N, objects]
+
+    def take(self, index: Tensor | slice) -> "Split":
+        return Split(self.images[index], self.labels[index])
+
+    def to(self, device: torch.device) -> "Split":
+        return Split(self.images.to(device), self.labels.to(device))
+
+    def sample(self, limit: int | None) -> "Split":
+        """At most `limit` images, always the same ones."""
+        if limit is None or limit >= len(self.labels):
+            return self
+        return self.take(torch.randperm(len(self.labels), generator=stream("sample"))[:limit].sort().values)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+    canvas: int | None = None  # images are placed at random on a square of this side
+    objects: int = 1  # images of different classes that overlap in one scene
+    affine: Callable[[int | None], Split] | None = None  # at most so many distorted test images
+
+
+def content_hash(*splits: Split) -> str:
+    total = hashlib.sha256()
+    for split in splits:
+        for tensor in split:
+            total.update(str(tuple(tensor.shape)).encode())
+            total.update(tensor.contiguous().numpy().data)
+    return total.hexdigest()
+
+
+def hold_out_test(whole: Split) -> tuple[Split, Split]:
+    """Training and test splits: a fixed fifth of each class, and at least one image of two, is for testing."""
+    order = torch.randperm(len(whole.labels), generator=stream("test split"))
+    is_test = torch.zeros(len(order), dtype=torch.bool)
+    for label in whole.labels.unique():
+        members = order[whole.labels[order] == label]
+        is_test[members[: max(len(members) // 5, min(1, len(members) - 1))]] = True
+    return whole.take(~is_test), whole.take(is_test)
+
+
+def hold_out_validation(whole: Split) -> tuple[Split, Split]:
+    """Training and validation splits: a fixed tenth is for validation, but never the whole of a class."""
+    order = torch.randperm(len(whole.labels), generator=stream("validation split"))
+    spare = torch.ones(len(order), dtype=torch.bool)
+    for label in whole.labels.unique():
+        spare[(whole.labels[order] == label).nonzero()[0]] = False
+    is_held = torch.zeros_like(spare)
+    is_held[order[spare][: len(order) // 10]] = True
+    return whole.take(~is_held), whole.take(is_held)

@@ -1,0 +1,129 @@
+"""Getting a data set's files into place."""
+
+import gzip
+import os
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import md5
+from http.client import HTTPException
+from pathlib import Path
+from typing import IO
+from urllib.request import urlopen
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from capsbench.console import progress_bar, say
+from capsbench.errors import UserError
+from capsbench.files import make_writable_folder, replacing
+
+SILENCE_SECONDS = 30  # a server that sends nothing for this long is given up
+LOCK_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: str  # under the data folder
+    files: dict[str, str | None]  # what it unpacks to there, each with its MD5 if one is published
+    mirrors: Callable[[], Sequence[str]]
+
+    def urls(self) -> list[str]:
+        override = os.environ.get("CAPSBENCH_MIRROR")
+        if override:
+            return [f"{override.rstrip('/')}/{self.path}"]
+        return [f"{mirror.rstrip('/')}/{Path(self.path).name}" for mirror in self.mirrors()]
+
+    def is_unpacked(self, data_dir: Path) -> bool:
+        return all((data_dir / name).is_file() for name in self.files)
+
+    def read(self, data_dir: Path, name: str) -> bytes:
+        content = (data_dir / name).read_bytes()
+        if not self.is_intact(name, content):
+            raise UserError(
+                f"{data_dir / name} is damaged, or is another file: its MD5 is not the published one. "
+                "Delete it, and it will be fetched again."
+            )
+        return content
+
+    def is_intact(self, name: str, content: bytes) -> bool:
+        return self.files[name] in (None, md5(content, usedforsecurity=False).hexdigest())
+
+
+def default_data_dir() -> Path:
+    return Path(os.environ.get("CAPSBENCH_DATA") or user_cache_path("capsbench") / "data").expanduser()
+
+
+def fetch(archive: Archive, data_dir: Path) -> None:
+    """Unpack the archive if its files are not there yet, after downloading it if it is not there either."""
+    if archive.is_unpacked(data_dir):
+        return
+    target = data_dir / archive.path
+    make_writable_folder(target.parent)
+    try:
+        with FileLock(f"{target}.lock", timeout=LOCK_SECONDS):
+            if archive.is_unpacked(data_dir):  # another process fetched it while this one waited
+                return
+            if target.exists():
+                _unpack(archive, data_dir, "Delete it, and it will be fetched again.")
+            else:
+                _download_and_unpack(archive, data_dir)
+    except Timeout as error:
+        raise UserError(f"Another process has been fetching {target} for an hour. Stop it first.") from error
+
+
+def _download_and_unpack(archive: Archive, data_dir: Path) -> None:
+    target, causes = data_dir / archive.path, []
+    for url in archive.urls():
+        try:
+            _download(url, target)
+            _unpack(archive, data_dir, "")
+            return
+        except (OSError, HTTPException, ValueError) as error:
+            target.unlink(missing_ok=True)
+            causes.append(f"{url} ({getattr(error, 'reason', error)})")
+    missing = next(name for name in archive.files if not (data_dir / name).is_file())
+    raise UserError(
+        f"{data_dir / missing} is missing, and could not be fetched from {' or '.join(causes)}. "
+        f"Put {target.name} in {target.parent} by hand."
+    )
+
+
+def _download(url: str, target: Path) -> None:
+    say(f"Downloading {url}")
+    with urlopen(url, timeout=SILENCE_SECONDS) as response, replacing(target) as file, progress_bar() as bar:
+        task = bar.add_task(target.name, total=response.length)
+        while chunk := response.read1(2**20):
+            bar.advance(task, file.write(chunk))
+
+
+def _unpack(archive: Archive, data_dir: Path, advice: str) -> None:
+    source = data_dir / archive.path
+    try:
+        for name in archive.files:
+            (data_dir / name).parent.mkdir(exist_ok=True)
+            with _member(source, Path(name).name) as member, replacing(data_dir / name) as file:
+                shutil.copyfileobj(member, file)
+                file.flush()
+                if not archive.is_intact(name, Path(file.name).read_bytes()):
+                    raise LookupError(f"{Path(name).name} in it does not have the published MD5")
+    except (LookupError, EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise UserError(f"{source} is damaged: {error}. {advice}".strip()) from error
+
+
+@contextmanager
+def _member(archive: Path, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """Members are only read, by their last name, so an archive never chooses where files go."""
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            yield zipped.open({Path(entry).name: entry for entry in zipped.namelist()}[name])
+    elif archive.name.endswith(".tar.gz"):
+        with tarfile.open(archive) as tar:
+            yield {Path(entry.name).name: file for entry in tar if (file := tar.extractfile(entry))}[name]
+    else:
+        with gzip.open(archive) as file:
+            yield file

@@ -1,0 +1,74 @@
+"""A data set as one run uses it. Nothing here depends on the run's seed."""
+
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+from capsbench.data.dataset import Dataset, Split, hold_out_validation
+from capsbench.data.scenes import compose, draw_plan
+from capsbench.errors import UserError
+from capsbench.seeds import stream
+from capsbench.settings.schema import Settings
+
+OVERLAPS_PER_TEST_IMAGE = 10
+
+
+class Splits:
+    """`train` holds plain images. The others are fixed scenes, each made when first asked for."""
+
+    def __init__(self, dataset: Dataset, validation: bool, crop: int | None, test_limit: int | None) -> None:
+        self.dataset, self.test_limit = dataset, test_limit
+        self.train, self._held = dataset.train, dataset.train.take(slice(0))
+        if validation:
+            self.train, self._held = hold_out_validation(dataset.train)
+        _, height, width, self.colours = dataset.train.images.shape
+        if crop and (dataset.canvas or crop > min(height, width)):
+            raise UserError(f"crop cannot be {crop}: the images are smaller, or are placed on a canvas.")
+        side = dataset.canvas or crop
+        self.size = (side, side) if side else (height, width)
+
+    @cached_property
+    def validation(self) -> Split | None:
+        return self._scenes(self._held, "validation") if len(self._held.labels) else None
+
+    @cached_property
+    def familiar(self) -> Split:
+        """Test images presented like the training images. Only on the affine sets is `test` different."""
+        copies = OVERLAPS_PER_TEST_IMAGE if self.dataset.objects > 1 else 1
+        return self._scenes(self.dataset.test.sample(self.test_limit), "test", copies, self.test_limit)
+
+    @cached_property
+    def test(self) -> Split:
+        if self.dataset.affine is None:
+            return self.familiar
+        images, labels = self.dataset.affine(self.test_limit)
+        return Split(images[:, None], labels[:, None])
+
+    @cached_property
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and standard deviation over the training images, in [0, 1]."""
+        counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in self.train.images.unbind(3)])
+        shares, levels = counts.double() / counts[0].sum(), torch.linspace(0, 1, 256).double()
+        mean = shares @ levels
+        return mean, (shares @ levels.square() - mean.square()).clamp(min=1e-6).sqrt()
+
+    def _scenes(self, source: Split, name: str, copies: int = 1, limit: int | None = None) -> Split:
+        canvas = self.dataset.canvas
+        shift = (canvas - source.images.shape[1]) // 2 if canvas else 0
+        order = torch.arange(len(source.labels)).repeat(copies)[:limit]
+        plan = draw_plan(source, order, self.size, self.dataset.objects, stream("scenes", name), shift)
+        parts = [compose(source, chunk, self.size) for chunk in plan.split(2000)]
+        return Split(*map(torch.cat, zip(*parts, strict=True)))
+
+
+_cached_splits = lru_cache(maxsize=8)(Splits)
+
+
+def split(dataset: Dataset, settings: Settings) -> Splits:
+    splits = _cached_splits(dataset, settings.validation, settings.crop, settings.test_limit)
+    if settings.shift >= min(splits.size):
+        raise UserError(f"shift cannot be {settings.shift}: it would move images out of their frame.")
+    if dataset.objects > 1 and settings.decoder == "unmasked":
+        raise UserError(f"An unmasked decoder cannot draw the overlapping digits of {settings.dataset} apart.")
+    return splits

@@ -1,0 +1,32 @@
+"""Faults that the user can mend, each told in one message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+
+class UserError(ValueError):
+    """The command line prints this without a traceback and exits non-zero."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    names = sorted(known)
+    guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name.lower(), names, n=1))
+    return UserError(f"Unknown {kind} {name!r}.{guess} Choose from: {', '.join(names)}.")
+
+
+def invalid(error: ValidationError, name: str = "") -> UserError:
+    """The first of pydantic's complaints, as one line that names the value."""
+    first = error.errors()[0]
+    name = name or ".".join(map(str, first["loc"]))
+    return UserError(f"{name} cannot be {first['input']!r}: {first['msg'][0].lower()}{first['msg'][1:]}.")
+
+
+def describe(error: BaseException) -> str:
+    """One line for any failure."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -1,0 +1,1 @@
+"""Fast forms of the routing passes and of the primary convolution."""

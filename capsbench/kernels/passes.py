@@ -1,0 +1,121 @@
+"""The one door to the fused passes: Triton where it proves right, else the PyTorch twin.
+
+A pass is `agree`, on (u, W, q), or `moments`, on (u, W, parents, activation). Each has two modules
+with the same `forward` and `backward`. To autograd and `torch.compile` it is one opaque operator.
+"""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capsbench.console import say
+from capsbench.errors import describe
+
+TRITON_IN_DIMS, TRITON_OUT_DIMS = (4, 8, 16), (16, 32)
+TOLERANCE = {False: 1e-3, True: 5e-2}  # relative error against float64, without and with bf16 matmuls
+
+backends_used: set[str] = set()  # a run clears this, and records what it holds at the end
+
+
+@torch.library.custom_op("capsbench::fused_pass", mutates_args=())
+def fused_pass(kind: str, inputs: list[Tensor], zero_logit: bool, bf16: bool, detach: bool) -> tuple[Tensor, Tensor]:
+    return _backend(kind, inputs, zero_logit, bf16, detach).forward(inputs, zero_logit, bf16)
+
+
+@torch.library.custom_op("capsbench::fused_pass_backward", mutates_args=())
+def _fused_pass_backward(
+    kind: str, inputs: list[Tensor], normaliser: Tensor, grad: Tensor, zero_logit: bool, bf16: bool, detach: bool
+) -> list[Tensor]:
+    backend = _backend(kind, inputs, zero_logit, bf16, detach)
+    return backend.backward(inputs, normaliser, grad.contiguous(), bf16, detach)
+
+
+@fused_pass.register_fake
+def _forward_shapes(kind: str, inputs: list[Tensor], *flags: bool) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(inputs[2]), inputs[0].new_empty(inputs[0].shape[:2])
+
+
+@_fused_pass_backward.register_fake
+def _backward_shapes(kind: str, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [torch.empty_like(tensor) for tensor in inputs]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.kind, tensors, *ctx.flags = inputs
+    ctx.save_for_backward(*tensors, output[1])
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    *tensors, normaliser = ctx.saved_tensors
+    return None, _fused_pass_backward(ctx.kind, tensors, normaliser, grad, *ctx.flags), None, None, None
+
+
+fused_pass.register_autograd(_differentiate, setup_context=_remember)
+
+
+def _backend(kind: str, inputs: list[Tensor], *flags: bool) -> ModuleType:
+    u, weight = inputs[:2]
+    fused = _suits_triton(u, weight) and triton_is_right(kind, (len(u), *weight.shape), u.device, *flags)
+    name = "triton" if fused else "torch"
+    backends_used.add(name)
+    return import_module(f"capsbench.kernels.{kind}_{name}")
+
+
+def _suits_triton(u: Tensor, weight: Tensor) -> bool:
+    return (
+        u.is_cuda
+        and u.dtype == torch.float32
+        and torch.cuda.get_device_capability(u.device)[0] >= 8
+        and weight.shape[1] in TRITON_IN_DIMS
+        and weight.shape[3] in TRITON_OUT_DIMS
+        and u.numel() > 0
+        and max(u.numel(), weight.numel()) < 2**30  # offsets are 32-bit
+    )
+
+
+@cache
+def triton_is_right(
+    kind: str, sizes: tuple[int, ...], device: torch.device, zero_logit: bool, bf16: bool, detach: bool
+) -> bool:
+    """Before the kernel's first use at these sizes, compare it with its twin: output and every gradient."""
+    try:
+        inputs = example_inputs(kind, sizes, device)
+        error = max(kernel_errors(kind, inputs, zero_logit, bf16, detach))
+        if error < TOLERANCE[bf16]:
+            return True
+        cause = f"it differs from its twin by {error:.1e}"
+    except Exception as failure:  # Triton is absent, has no C compiler, or cannot build for this card
+        cause = describe(failure)
+    say(f"The Triton {kind} kernel is not used, and PyTorch takes its place: {cause}")
+    return False
+
+
+def kernel_errors(kind: str, inputs: list[Tensor], zero_logit: bool, bf16: bool, detach: bool) -> list[float]:
+    def results(backend: str, tensors: list[Tensor]) -> list[Tensor]:
+        module = import_module(f"capsbench.kernels.{kind}_{backend}")
+        out, normaliser = module.forward(tensors, zero_logit, bf16)
+        return [out, *module.backward(tensors, normaliser, tensors[2].flip(0, 2), bf16, detach)]
+
+    pairs = zip(results("triton", inputs), results("torch", [x.double() for x in inputs]), strict=True)
+    errors = [(ours - twin).norm() / (twin.norm() + 1e-2) for ours, twin in pairs]
+    return torch.stack(errors).nan_to_num(nan=torch.inf).tolist()
+
+
+def example_inputs(kind: str, sizes: tuple[int, ...], device: torch.device) -> list[Tensor]:
+    """Inputs whose couplings are far from uniform, drawn without touching the run's random streams."""
+    batch, children, in_dim, parents, out_dim = sizes
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device)
+
+    u, weight = normal(batch, children, in_dim) / in_dim**0.5, normal(children, in_dim, parents, out_dim) / 2
+    q = normal(batch, parents, out_dim) / 2
+    if kind == "agree":
+        return [u, weight, q]
+    gaussians = torch.cat([q, 0.5 + normal(*q.shape).abs() / 2, 4 + normal(batch, parents, 1)], dim=2)
+    return [u, weight, gaussians, u.norm(dim=2)]

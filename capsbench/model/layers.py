@@ -1,0 +1,91 @@
+"""The parts of the CapsNet on either side of its router."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from capsbench.kernels.conv import primary_conv
+from capsbench.routing.router import squash
+
+IN_DIM, OUT_DIM = 8, 16
+
+
+class Standardise(nn.Module):
+    """Pixels in [0, 1] as the encoder sees them. The statistics are saved with the weights."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, channels: int, mode: str) -> None:
+        super().__init__()
+        self.mode = mode
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("std", torch.ones(channels, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.mode == "image":
+            std, mean = torch.std_mean(images, dim=(1, 2, 3), correction=0, keepdim=True)
+            return (images - mean) / std.clamp(min=math.prod(images.shape[1:]) ** -0.5)
+        return (images - self.mean) / self.std if self.mode == "dataset" else images
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(_conv_norm(inputs, outputs, 3, stride), nn.ReLU(), _conv_norm(outputs, outputs))
+        self.skip = nn.Identity() if stride == 1 else _conv_norm(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.body(x) + self.skip(x))
+
+
+def residual_stem(colours: int, channels: int) -> nn.Sequential:
+    """Three stages of two blocks; the output has a quarter of the image's side."""
+    width = channels // 4
+    layers = [_conv_norm(colours, width), nn.ReLU()]
+    for outputs, stride in ((width, 1), (channels // 2, 2), (channels, 2)):
+        layers += [ResidualBlock(width, outputs, stride), ResidualBlock(outputs, outputs, 1)]
+        width = outputs
+    return nn.Sequential(*layers)
+
+
+class PrimaryCapsules(nn.Conv2d):
+    """A stride-2 convolution read as capsules: each is 8 channels of one position."""
+
+    def __init__(self, channels: int, types: int, kernel: int, padding: int, divisor: float, tuned: bool) -> None:
+        super().__init__(channels, types * IN_DIM, kernel, stride=2)
+        self.border, self.divisor, self.fast = padding, divisor, tuned and kernel == 9
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.border:
+            features = F.pad(features, (self.border,) * 4)
+        maps = primary_conv(features, self.weight) if self.fast else F.conv2d(features, self.weight, stride=2)
+        assert self.bias is not None
+        s = torch.add(self.bias, maps.permute(0, 2, 3, 1), alpha=1 / self.divisor)  # [B, H, W, 8 types]
+        return squash(s.reshape(len(s), -1, IN_DIM))
+
+
+class Decoder(nn.Module):
+    def __init__(self, classes: int, image: tuple[int, int, int], masked: bool) -> None:
+        super().__init__()
+        self.image, self.masked = image, masked
+        self.layers = nn.Sequential(
+            nn.Linear(classes * OUT_DIM, 512),
+            nn.ReLU(inplace=True),
+            nn.Linear(512, 1024),
+            nn.ReLU(inplace=True),
+            nn.Linear(1024, math.prod(image)),
+        )
+
+    def forward(self, pose: Tensor, labels: Tensor) -> Tensor:
+        """One image for each label: [B, J, D] and [B, objects] give [B, objects, C, H, W]."""
+        poses = pose[:, None]
+        if self.masked:
+            poses = poses * (labels[..., None] == torch.arange(pose.shape[1], device=pose.device))[..., None]
+        return self.layers(poses.flatten(2)).to(pose.dtype).sigmoid().unflatten(2, self.image)
+
+
+def _conv_norm(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))

@@ -1,0 +1,1 @@
+"""Run records and the folders that hold them. Free of torch."""

@@ -1,0 +1,101 @@
+"""A results folder: one folder for each run, named by its id."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from capsbench.errors import UserError, describe
+from capsbench.files import write_atomically
+from capsbench.records.schema import D, Document, Record, parse
+
+DEFAULT_RESULTS_DIR = Path("results/runs")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`record.json` is written last, and only when final, so copying folders together never undoes a run."""
+
+    path: Path
+
+    record = property(lambda self: self.path / "record.json")
+    unfinished = property(lambda self: self.path / "unfinished.json")
+    checkpoint = property(lambda self: self.path / "checkpoint.safetensors")
+    weights = property(lambda self: self.path / "weights.safetensors")
+    predictions = property(lambda self: self.path / "predictions.safetensors")
+    picture = property(lambda self: self.path / "reconstructions.png")
+
+    def read(self) -> Record | None:
+        for path in (self.record, self.unfinished, self.record):  # the run may end between two looks
+            try:
+                return read_document(Record, path)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        return None
+
+    def write(self, record: Record) -> None:
+        write_document(self.record if record.is_final else self.unfinished, record)
+        if record.is_final:
+            self.unfinished.unlink(missing_ok=True)
+            self.checkpoint.unlink(missing_ok=True)
+
+    def lock(self) -> FileLock:
+        """Held while training. The system releases it when a process dies."""
+        return FileLock(self.path / "lock")
+
+    def is_training(self) -> bool:
+        try:
+            with self.lock().acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # a folder that may only be read
+            return False
+
+
+def read_document(kind: type[D], path: Path) -> D:
+    return parse(kind, path.read_bytes(), path)
+
+
+def write_document(path: Path, document: Document) -> None:
+    write_atomically(path, document.model_dump_json(indent=1).encode() + b"\n")
+
+
+def read_documents(kind: type[D], paths: Iterable[Path]) -> tuple[list[D], list[str]]:
+    """Those that can be read, and a message for each that cannot."""
+    documents, problems = [], []
+    for path in sorted(paths):
+        try:
+            documents.append(read_document(kind, path))
+        except (UserError, OSError) as error:
+            problems.append(describe(error))
+    return documents, problems
+
+
+def read_runs(results_dir: Path) -> tuple[dict[RunFolder, Record], list[str]]:
+    """Each run once, and a message for each record that cannot be read."""
+    found: dict[str, tuple[RunFolder, Record]] = {}
+    problems = []
+    for folder in map(RunFolder, sorted(results_dir.glob("*"))):
+        try:
+            record = folder.read()
+        except (UserError, OSError) as error:
+            problems.append(describe(error))
+            continue
+        if record and not (record.run_id in found and found[record.run_id][1].is_final):
+            found[record.run_id] = folder, record
+    return dict(found.values()), problems
+
+
+def find_run(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Record]:
+    """A run by its folder, its record file, its id, or the start of its id."""
+    path = Path(reference).expanduser()
+    candidates = [path.parent if path.is_file() else path] if path.exists() else []
+    candidates = candidates or [entry for entry in results_dir.glob("*") if entry.name.startswith(str(reference))]
+    runs = [(folder, record) for folder in map(RunFolder, sorted(candidates)) if (record := folder.read())]
+    if not runs:
+        raise UserError(f"There is no run {str(reference)!r} in {results_dir}. `capsbench status` lists them.")
+    if len(runs) > 1:
+        raise UserError(f"{str(reference)!r} starts the ids of {len(runs)} runs. Give more of it.")
+    return runs[0]

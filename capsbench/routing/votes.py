@@ -1,0 +1,120 @@
+"""The votes `V_ij = u_i W_ij`, and the sums over them from which routers are written.
+
+B images, I children of K dimensions, J parents of D dimensions.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from capsbench.kernels.passes import fused_pass
+from capsbench.kernels.tiles import child_tiles
+
+EPSILON = 1e-6
+
+
+class Gaussians(NamedTuple):
+    mean: Tensor  # [B, J, D]
+    variance: Tensor  # [B, J, D]
+    log_weight: Tensor  # [B, J]
+
+
+class Votes:
+    """The plain form: the votes are stored, and each sum reads like its formula."""
+
+    def __init__(self, u: Tensor, weight: Tensor, zero_logit: bool = False, bf16: bool = False) -> None:
+        self.u = u  # [B, I, K]
+        self.weight = weight  # [I, K, J, D]
+        self.zero_logit, self.bf16 = zero_logit, bf16
+        self._stored: Tensor | None = None
+
+    def dense(self) -> Tensor:
+        """Every vote, [B, I, J, D]. The tuned path stores them only for a router that asks here."""
+        if self._stored is None:  # laid out by parent, which makes the sums over children matmuls
+            self._stored = torch.einsum("bik,ikjd->bjid", self.u, self.weight).contiguous()
+        return self._stored.transpose(1, 2)
+
+    def couple(self, logits: Tensor, detach: bool = False) -> Tensor:
+        """`c_i = softmax_j(logits_i)`, [B, I, J]. With `detach`, no gradient flows through `c`."""
+        by_parent = (logits.detach() if detach else logits).mT  # a softmax over a short last axis is slow
+        padded = F.pad(by_parent, (0, 0, 0, 1)) if self.zero_logit else by_parent
+        return padded.softmax(dim=-2).mT[..., : logits.shape[-1]]
+
+    def total(self) -> Tensor:
+        """`sum_i V_ij`, [B, J, D]."""
+        return torch.tensordot(self.u, self.weight, dims=2)
+
+    def uniform(self) -> Tensor:
+        """`sum_i c_ij V_ij` for equal logits, [B, J, D]."""
+        return self.total() / (self.weight.shape[2] + self.zero_logit)
+
+    def weighted(self, c: Tensor) -> Tensor:
+        """`sum_i c_ij V_ij`, [B, J, D], for `c` [B, I, J], or [I, J] if it is the same for all images."""
+        if c.dim() == 2:
+            return torch.tensordot(self.u, self.weight * c[:, None, :, None], dims=2)
+        return torch.einsum("bij,bijd->bjd", c, self.dense())
+
+    def agree(self, q: Tensor, detach: bool = False) -> Tensor:
+        """`sum_i softmax_j(V_ij . q_j) V_ij`, [B, J, D], for `q` [B, J, D]."""
+        return self.weighted(self.couple(torch.einsum("bijd,bjd->bij", self.dense(), q), detach))
+
+    def moments(
+        self, activation: Tensor, fit: Gaussians | None = None, detach: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Mass [B, J], mean and variance [B, J, D] of the votes under the weights `R_ij activation_i`.
+
+        `R_i = softmax_j(log_weight_j + log Normal(V_ij; mean_j, variance_j))`, or uniform without `fit`.
+        """
+        if fit is None:
+            share = activation / (activation.sum(1, keepdim=True) + EPSILON)
+            centre = torch.tensordot(self.u * share[..., None], self.weight, dims=2).detach()
+            precision, bias = torch.zeros_like(centre), torch.zeros_like(centre[..., :1])
+        else:
+            centre, precision = fit.mean, 1 / fit.variance
+            bias = fit.log_weight[..., None] - (2 * math.pi * fit.variance).log().sum(-1, keepdim=True) / 2
+        # Sums are taken about a nearby centre: about zero, the variance would cancel in float32.
+        sums = self._centred_sums(activation, torch.cat([centre, precision, bias], dim=-1), detach)
+        first, second, mass = sums.split(centre.shape[-1], dim=-1)
+        move = (first - EPSILON * centre) / (mass + EPSILON)
+        variance = (second - 2 * move * first + move.square() * mass) / (mass + EPSILON)
+        return mass.squeeze(-1), centre + move, variance.clamp(min=0)
+
+    def _centred_sums(self, activation: Tensor, parents: Tensor, detach: bool) -> Tensor:
+        """From (centre, precision, bias) to (first moment, second moment, mass), both [B, J, 2D + 1]."""
+        centre, precision, bias = parents.split(self.weight.shape[3], dim=-1)
+        error = self.dense() - centre[:, None]
+        squared = error.square()
+        logits = bias.mT - torch.einsum("bijd,bjd->bij", squared, precision) / 2
+        r = self.couple(logits, detach) * activation[..., None]
+        first, second = (torch.einsum("bij,bijd->bjd", r, term) for term in (error, squared))
+        return torch.cat([first, second, r.sum(1)[..., None]], dim=-1)
+
+
+class FusedVotes(Votes):
+    """The tuned form: the same sums, a tile of children at a time, with the votes never stored."""
+
+    def weighted(self, c: Tensor) -> Tensor:
+        if c.dim() == 2 or self._stored is not None:
+            return super().weighted(c)
+        rows = child_tiles(self.u, self.weight)[0].stop
+        tiles = zip(c.split(rows, dim=1), self.u.split(rows, dim=1), self.weight.split(rows), strict=True)
+        return sum(checkpoint(_weigh, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles)
+
+    def agree(self, q: Tensor, detach: bool = False) -> Tensor:
+        return self._run("agree", [q.expand(len(self.u), *self.weight.shape[2:])], detach)
+
+    def _centred_sums(self, activation: Tensor, parents: Tensor, detach: bool) -> Tensor:
+        return self._run("moments", [parents, activation], detach)
+
+    def _run(self, kind: str, inputs: list[Tensor], detach: bool) -> Tensor:
+        tensors = [tensor.to(self.u.dtype).contiguous() for tensor in (self.u, self.weight, *inputs)]
+        return fused_pass(kind, tensors, self.zero_logit, self.bf16, detach)[0]
+
+
+def _weigh(c: Tensor, u: Tensor, weight: Tensor) -> Tensor:
+    coupled = c.permute(2, 0, 1).contiguous()[..., None] * u  # [J, B, i, K]
+    return torch.bmm(coupled.flatten(2), weight.flatten(0, 1).transpose(0, 1)).transpose(0, 1)

@@ -1,0 +1,1 @@
+"""Training and measuring a network. Nothing here reads or writes a run's files."""

@@ -1,0 +1,1 @@
+"""The built-in routers. Each file here is one router, named after the file."""

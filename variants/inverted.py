@@ -1,0 +1,30 @@
+"""Inverted dot-product attention routing (Tsai, Srivastava, Goh and Salakhutdinov 2020).
+
+    p_j = LayerNorm(sum_i c_ij V_ij)        c_i = softmax_j(V_ij . p_j / sqrt(D)), uniform at first
+"""
+
+import math
+
+from pydantic import Field
+from torch import nn
+
+from capsbench import Capsules, Router, Shape, Votes
+
+
+class Inverted(Router):
+    class Options(Router.Options):
+        iterations: int = Field(3, ge=1, le=100)  # passes in all, the uniform one included
+        detach: bool = False
+
+    options: Options
+
+    def __init__(self, shape: Shape, options: Options) -> None:
+        super().__init__(shape, options)
+        self.norm = nn.LayerNorm(shape.out_dim)
+        self.read_out = nn.Linear(shape.out_dim, 1)  # one for all parents
+
+    def route(self, votes: Votes) -> Capsules:
+        pose = self.norm(votes.uniform())  # [B, J, D]
+        for _ in range(self.options.iterations - 1):
+            pose = self.norm(votes.agree(pose / math.sqrt(self.shape.out_dim), self.options.detach))
+        return Capsules(pose, self.read_out(pose).squeeze(-1).sigmoid())
