@@ -1,6 +1,6 @@
 """Self-attention routing (Mazzia, Salvetti and Chiaberge 2021), with the squash of Sabour et al.
 
-    c_i = softmax_j(V_ij . sum_h V_hj / sqrt(D))        pose_j = squash(sum_i (c_ij + P_ij) V_ij)
+c_i = softmax_j(V_ij . sum_h V_hj / sqrt(D))        pose_j = squash(sum_i (c_ij + P_ij) V_ij)
 """
 
 import math

@@ -1,6 +1,6 @@
 """Inverted dot-product attention routing (Tsai, Srivastava, Goh and Salakhutdinov 2020).
 
-    p_j = LayerNorm(sum_i c_ij V_ij)        c_i = softmax_j(V_ij . p_j / sqrt(D)), uniform at first
+p_j = LayerNorm(sum_i c_ij V_ij)        c_i = softmax_j(V_ij . p_j / sqrt(D)), uniform at first
 """
 
 import math

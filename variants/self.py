@@ -1,6 +1,6 @@
 """Self-routing (Hahn, Pyeon and Kim 2019), with a squashed sum as the read-out.
 
-    c_i = softmax_j(u_i G_i)        pose_j = squash(sum_i c_ij V_ij)
+c_i = softmax_j(u_i G_i)        pose_j = squash(sum_i c_ij V_ij)
 """
 
 import torch

@@ -1,6 +1,6 @@
 """The learned prior of attention routing without the attention: no coupling depends on the image.
 
-    pose_j = squash(sum_i (1/J + P_ij) V_ij)
+pose_j = squash(sum_i (1/J + P_ij) V_ij)
 """
 
 import torch

@@ -54,8 +54,8 @@ class Archive:
         return self.files[name] in (None, md5(content, usedforsecurity=False).hexdigest())
 
 
-def default_data_dir() -> Path:
-    return Path(os.environ.get("CAPSBENCH_DATA") or user_cache_path("capsbench") / "data").expanduser()
+def data_folder(chosen: Path | None = None) -> Path:
+    return Path(chosen or os.environ.get("CAPSBENCH_DATA") or user_cache_path("capsbench") / "data").expanduser()
 
 
 def fetch(archive: Archive, data_dir: Path) -> None:

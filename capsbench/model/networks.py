@@ -88,11 +88,9 @@ class CNN(nn.Module):
             self.head = nn.Sequential(
                 nn.Flatten(), nn.Linear(flat, hidden), nn.ReLU(), nn.Dropout(0.5), nn.Linear(hidden, task.classes)
             )
-            # Start each presence at 1/J: from 0.5, the first steps drive every sigmoid into saturation.
-            nn.init.constant_(self.head[-1].get_parameter("bias"), -math.log(max(1, task.classes - 1)))
 
     def forward(self, images: Tensor) -> Capsules:
-        presence = self.head(self.features(self.standardise(images))).float().sigmoid()
+        presence = self.head(self.features(self.standardise(images))).float().softmax(dim=1)
         return Capsules(presence[..., None], presence)
 
 

@@ -11,6 +11,7 @@ from capsbench.files import write_atomically
 from capsbench.records.schema import D, Document, Record, parse
 
 DEFAULT_RESULTS_DIR = Path("results/runs")
+NO_RUNS = "There are no runs in {}. For a first one: capsbench run --router dynamic --dataset digits --preset quick"
 
 
 @dataclass(frozen=True)

@@ -44,5 +44,7 @@ def _code_version() -> dict[str, str]:
     if (package.parent / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):
             describe = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            code["commit"] = subprocess.check_output(describe, cwd=package, stderr=subprocess.DEVNULL, text=True).strip()
+            code["commit"] = subprocess.check_output(
+                describe, cwd=package, stderr=subprocess.DEVNULL, text=True
+            ).strip()
     return code

@@ -1,0 +1,47 @@
+"""The command line. It parses and prints; each command imports what it needs, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from capsbench import __version__
+from capsbench.cli import matrix, run, tracking
+from capsbench.console import say
+from capsbench.errors import UserError, describe
+from capsbench.runs.stop import Stopped
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for panel, commands in {
+    "Train": [run.run, matrix.matrix, matrix.status],
+    "Read the results": [tracking.ui, tracking.sync],
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"capsbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
+) -> None:
+    """Does capsule routing help? One CapsNet, pluggable routers, and tables for a paper.
+
+    Try: capsbench run --router dynamic --dataset digits --preset quick
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="capsbench")
+    except (UserError, OSError) as error:
+        say(f"Error: {describe(error)}")
+        sys.exit(1)
+    except Stopped as stopped:
+        say("Stopped. The same command resumes from here.")
+        sys.exit(stopped.exit_status)

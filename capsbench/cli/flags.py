@@ -1,0 +1,141 @@
+"""Flags that several commands share. Those for settings are generated from `Settings`."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from capsbench.errors import UserError
+from capsbench.settings.choices import OPTION, Choices, check_choice
+from capsbench.settings.names import DATASETS, builtin_routers
+from capsbench.settings.schema import CHOICES
+from capsbench.settings.study import PLURALS, Grid
+
+ResultsDir = Annotated[Path, typer.Option(help="The folder of runs.")]
+DataDir = Annotated[Path | None, typer.Option(help="By default $CAPSBENCH_DATA, or else your cache folder.")]
+Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the first that is there.")]
+NoMlflow = Annotated[bool, typer.Option("--no-mlflow", help="Write records only.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="On CUDA, use repeatable kernels only.")]
+Compile = Annotated[
+    bool | None, typer.Option("--compile/--no-compile", help="torch.compile. By default on CUDA, from 100,000 steps.")
+]
+SharedDevice = Annotated[
+    bool, typer.Option("--shared-device", help="Other work uses the device: keep its speeds out of tables.")
+]
+CheckpointSeconds = Annotated[float, typer.Option(min=0, help="Time between checkpoints.")]
+RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of its id, or its folder.")]
+TrustSource = Annotated[bool, typer.Option("--trust-source", help="Run a router's code from someone else's record.")]
+
+_SWITCHES = {
+    "detach": "No gradient flows through the couplings.",
+    "zero_logit": "Add a zero logit to the routing softmax.",
+    "shared_weights": "Share W over positions.",
+}
+_KNOWN = {"router": builtin_routers(), "dataset": DATASETS}
+
+
+def with_settings(sweep: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds a flag for each setting. The command's first parameter gets a grid if `sweep`, else one choice of each."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        generated = _parameters(sweep)
+
+        @wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            grid = _grid({parameter.name: arguments.pop(parameter.name) for parameter in generated}, sweep)
+            command(grid if sweep else single(grid), **arguments)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = generated + [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
+        vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+def single(grid: Grid) -> Choices:
+    for name, values in grid.items():
+        if len(values) > 1:
+            raise UserError(
+                f"{name.removeprefix(OPTION)} is given {len(values)} values. `capsbench matrix` runs several."
+            )
+    return {name: values[0] for name, values in grid.items()}
+
+
+def split_list(texts: Sequence[str] | None, name: str) -> list[str]:
+    """Repeated flags and comma-separated lists as one list. A path may hold commas."""
+    parts = [part.strip() for text in texts or [] for part in ([text] if _exists(text) else text.split(","))]
+    if not all(parts):
+        raise UserError(f"{name} has an empty value.")
+    return parts
+
+
+def option_grid(assignments: Sequence[str] | None, sweep: bool = False) -> Grid:
+    grid: dict[str, list[Any]] = {}
+    for assignment in assignments or []:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--option takes NAME=VALUE, not {assignment!r}.")
+        values = split_list([text], name) if sweep else [text]
+        grid.setdefault(OPTION + name.strip().replace("-", "_"), []).extend(map(_literal, values))
+    return dict(grid)
+
+
+def parse_duration(text: str, flag: str) -> float:
+    """Seconds, from `90s`, `30m`, `1.5h`, `2d` or `H:MM:SS`."""
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    if match := re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|d)", text.lower()):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
+    raise UserError(f"{flag} cannot be {text!r}: give a time with its unit, such as 90s, 30m, 2h or 1:30:00.")
+
+
+def _parameters(sweep: bool) -> list[inspect.Parameter]:
+    def parameter(name: str, kind: Any, help: str, metavar: str | None = None, *aliases: str) -> inspect.Parameter:
+        flag = typer.Option(f"--{name.replace('_', '-')}", *aliases, help=help, metavar=metavar, show_default=False)
+        default = False if kind is bool else None
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag]
+        )
+
+    texts, parameters = list[str] | None, []
+    for name, field in CHOICES.items():
+        kind = field.annotation
+        names = get_args(kind) if get_origin(kind) is Literal else ("true", "false") if kind is bool else ()
+        metavar = "|".join(names) or ("NAME" if kind is str else "NUMBER")
+        known = f" Built in: {', '.join(_KNOWN[name])}." if name in _KNOWN else ""
+        aliases = [f"--{plural}" for plural, singular in PLURALS.items() if sweep and singular == name]
+        parameters.append(parameter(name, texts, f"{field.description}{known}", metavar, *aliases))
+    parameters.append(parameter("iterations", texts, "Routing passes, the uniform one included.", "NUMBER"))
+    parameters += [parameter(name, bool, help) for name, help in _SWITCHES.items()]
+    return [*parameters, parameter("option", texts, "Any option of the router.", "NAME=VALUE", "-o")]
+
+
+def _grid(arguments: dict[str, Any], sweep: bool) -> Grid:
+    assignments = [f"iterations={text}" for text in arguments["iterations"] or []]
+    assignments += [f"{name}=true" for name in _SWITCHES if arguments[name]]
+    grid = option_grid(assignments + (arguments["option"] or []), sweep)
+    for name in CHOICES:
+        if texts := arguments[name]:
+            grid[name] = [check_choice(name, text, True) for text in (split_list(texts, name) if sweep else texts)]
+    return grid
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def _exists(text: str) -> bool:
+    with suppress(OSError):  # too long to be a path
+        return bool(text) and Path(text).exists()
+    return False

@@ -1,0 +1,220 @@
+"""`matrix` and `status`: many runs."""
+
+import json as jsonlib
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from capsbench.cli import flags
+from capsbench.console import counted, duration, progress_bar, say
+from capsbench.errors import UserError
+from capsbench.matrix.status import STATES, Cell, survey
+from capsbench.matrix.watch import Watcher
+from capsbench.records.folders import DEFAULT_RESULTS_DIR, read_runs
+from capsbench.records.plans import read_plans, save_plan
+from capsbench.runs.stop import Stop
+from capsbench.settings.presets import departures, preset_values
+from capsbench.settings.schema import Settings
+from capsbench.settings.study import Grid, load_study, seed_range, shipped_studies
+from capsbench.settings.wording import qualified
+from capsbench.tracking.mirror import Mirror
+from capsbench.tracking.store import server_uri
+
+if TYPE_CHECKING:
+    from capsbench.runs.execute import Place
+
+Study = Annotated[str | None, typer.Argument(help=f"A TOML file, or one of: {', '.join(shipped_studies())}.")]
+Seeds = Annotated[str | None, typer.Option(metavar="COUNT", help="Run seeds 0 to COUNT - 1. --seed names them.")]
+
+
+@flags.with_settings(sweep=True)
+def matrix(
+    axes: Grid,
+    study: Study = None,
+    seeds: Seeds = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is done and what is left.")] = False,
+    time_limit: Annotated[str | None, typer.Option(help="Stop cleanly after, say, 90m or 2h.")] = None,
+    devices: Annotated[list[str] | None, typer.Option("--devices", "--device", help="Such as cuda:0,cuda:1.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, max=256, help="Runs at once. By default one a device.")] = None,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run only part I of N, counted from 1.")] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs as a Slurm job array.")] = False,
+    partition: Annotated[str | None, typer.Option(help="Slurm partition.")] = None,
+    account: Annotated[str | None, typer.Option(help="Slurm account.")] = None,
+    gpus: Annotated[int, typer.Option(min=0, help="GPUs for each Slurm job; 0 trains on CPUs.")] = 1,
+    cpus: Annotated[int, typer.Option(min=1, help="CPUs for each Slurm job.")] = 2,
+    memory_gb: Annotated[int | None, typer.Option(min=1, help="Memory for each Slurm job.")] = None,
+    slurm_time: Annotated[str, typer.Option(help="Time for each Slurm job, before it requeues.")] = "1h",
+    parallelism: Annotated[int, typer.Option(min=1, help="Slurm jobs at once.")] = 16,
+    data_dir: flags.DataDir = None,
+    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
+    no_mlflow: flags.NoMlflow = False,
+    deterministic: flags.Deterministic = False,
+    compile: flags.Compile = None,
+    shared_device: flags.SharedDevice = False,
+    checkpoint_seconds: flags.CheckpointSeconds = 30,
+) -> None:
+    """Run a study: routers x data sets x seeds x any setting.
+
+    By default the study `main`. Each setting's flag takes a comma-separated list, which replaces the
+    study's axis. The same command again skips finished runs and resumes interrupted ones.
+    """
+    stop = Stop(time.time() + flags.parse_duration(time_limit, "--time-limit") if time_limit else None)
+    grids, part = _grids(study, axes, seeds), _shard(shard)
+
+    from capsbench.data.download import data_folder
+    from capsbench.files import make_writable_folder
+    from capsbench.matrix.local import make_workers, run_locally
+    from capsbench.matrix.planning import attach_data, resolve_study
+    from capsbench.matrix.slurm import Cluster, run_on_slurm
+    from capsbench.runs.execute import Place
+    from capsbench.training.device import find_device, has_bf16
+
+    minutes = math.ceil(flags.parse_duration(slurm_time, "--slurm-time") / 60)
+    cluster = Cluster(partition, gpus, cpus, memory_gb, minutes, parallelism, account)
+    if slurm:
+        if devices or jobs:
+            raise UserError("With --slurm, use --gpus and --parallelism in place of --devices and --jobs.")
+        cluster.check()
+        names, bf16 = ["cuda" if gpus else "cpu"], gpus > 0  # a login node cannot see the cards
+    elif cluster != Cluster(None, 1, 2, None, 60, 16, None):
+        raise UserError("Slurm's options need --slurm.")
+    else:
+        found = [find_device(name) for name in flags.split_list(devices, "--devices") or [None]]
+        names, bf16 = [str(device) for device in found], all(map(has_bf16, found))
+    folders = results_dir.resolve(), data_folder(data_dir).resolve()
+    place = Place(*folders, names[0], deterministic, compile, shared_device, checkpoint_seconds)
+
+    plan = resolve_study(grids, bf16)
+    if not dry_run:
+        make_writable_folder(results_dir)
+    unavailable = attach_data(plan, place.data_dir, fetch=not dry_run)
+    cells = plan.cells()[part]
+    left = [cell for cell in cells if cell.data_hash not in unavailable and not place.folder(cell).record.exists()]
+    if dry_run:
+        _show_dry_run(cells, left, place, None if slurm else len(names))
+        return
+
+    save_plan(plan, results_dir)
+    say(f"{counted(len(cells), 'cell')}, {len(left):,} to run.")
+    # Shards may share a network file system, where SQLite is not safe.
+    mirror = None if no_mlflow or (shard and not server_uri()) else Mirror(results_dir)
+    with progress_bar() as bar, stop.on_signals():
+        watcher = Watcher(len(left), bar, mirror.follow if mirror else lambda folder, record: None)
+        if slurm and left:
+            run_on_slurm(left, place, cluster, stop, watcher)
+        else:
+            run_locally(left, make_workers(place, names, jobs or len(names)), stop, watcher)
+    _conclude(cells, results_dir, stop)
+
+
+@flags.with_settings(sweep=True)
+def status(
+    axes: Grid,
+    study: Study = None,
+    seeds: Seeds = None,
+    device: flags.Device = None,
+    data_dir: flags.DataDir = None,
+    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
+    json: flags.Json = False,
+) -> None:
+    """Show done, running, failed and missing runs.
+
+    By default all that were run or planned in the results folder. Given a study or settings, as for
+    `matrix`, it shows those cells alone.
+    """
+    if study or axes or seeds:
+        grids = _grids(study, axes, seeds)
+
+        from capsbench.data.download import data_folder
+        from capsbench.matrix.planning import attach_data, resolve_study
+        from capsbench.training.device import find_device, has_bf16
+
+        plan = resolve_study(grids, has_bf16(find_device(device)))
+        attach_data(plan, data_folder(data_dir), fetch=False)
+        cells = _survey(results_dir, plan.cells())
+    else:
+        cells = _survey(results_dir)
+    if json:
+        rows = [
+            {"run_id": cell.settings.run_id, "state": cell.state, "detail": cell.detail}
+            | cell.settings.model_dump(exclude={"router_source"})
+            for cell in cells
+        ]
+        print(jsonlib.dumps(rows, indent=1))
+    elif cells:
+        _show(cells, STATES)
+    else:
+        say(f"Nothing has been run or planned in {results_dir}. `capsbench matrix --dry-run` shows the main study.")
+
+
+def _grids(study: str | None, axes: Grid, seeds: str | None) -> list[Grid]:
+    if seeds and "seed" in axes:
+        raise UserError("Give --seeds or --seed, not both.")
+    if seeds and "," in seeds:
+        raise UserError(f"--seeds is a count. For these seeds, give --seed {seeds}.")
+    counted_seeds: Grid = {"seed": seed_range(int(seeds) if seeds.isdecimal() else seeds)} if seeds else {}
+    return load_study(study or "main", axes | counted_seeds)
+
+
+def _shard(text: str | None) -> slice:
+    match = re.fullmatch(r"(\d+)/(\d+)", text or "1/1")
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UserError(f"--shard cannot be {text!r}: give I/N with I from 1 to N, such as 1/4.")
+    return slice(int(match[1]) - 1, None, int(match[2]))
+
+
+def _survey(results_dir: Path, only: Sequence[Settings] | None = None) -> list[Cell]:
+    runs, problems = read_runs(results_dir)
+    if only is None:
+        plan, plan_problems = read_plans(results_dir)
+        only, problems = plan.cells(), problems + plan_problems
+    else:
+        ids = {cell.run_id for cell in only}
+        runs = {folder: record for folder, record in runs.items() if record.run_id in ids}
+    for problem in problems:
+        say(problem)
+    return survey(runs, only)
+
+
+def _show(cells: Sequence[Cell], states: Sequence[str]) -> None:
+    rows = []
+    for settings, state, detail in cells:
+        if state in states:
+            preset_options = preset_values(settings.preset, settings.dataset)["options"].items()
+            options = {name: value for name, value in settings.options.items() if (name, value) not in preset_options}
+            protocol = qualified(settings.preset, departures(settings))
+            method = qualified(settings.method, options)
+            rows.append((state, settings.run_id, settings.dataset, protocol, method, f"seed {settings.seed}", detail))
+    rows.sort(key=lambda row: (STATES.index(row[0]), *row[2:5], len(row[5]), row[5]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip())
+    counts = Counter(cell.state for cell in cells)
+    print(f"{counted(len(cells), 'cell')}: {', '.join(f'{counts[s]:,} {s}' for s in STATES if counts[s]) or 'none'}.")
+
+
+def _show_dry_run(cells: Sequence[Settings], left: Sequence[Settings], place: "Place", devices: int | None) -> None:
+    from capsbench.matrix.estimate import estimate_seconds
+
+    _show(_survey(place.results_dir, cells), STATES)
+    if left and devices:
+        seconds = estimate_seconds(left, read_runs(place.results_dir)[0].values(), place) / devices
+        print(
+            f"The {counted(len(left), 'run')} left whose data is here: roughly {duration(seconds)} on {place.device}."
+        )
+
+
+def _conclude(cells: Sequence[Settings], results_dir: Path, stop: Stop) -> None:
+    states = _survey(results_dir, cells)
+    _show(states, ("failed", "diverged"))
+    found = {cell.state for cell in states}
+    if stop.signal_number or (found != {"done"} and not found & {"failed", "diverged"}):
+        stop.check()
+    if found - {"done"}:
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Many runs: planning them, and carrying them out on one machine or on Slurm."""

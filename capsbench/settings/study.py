@@ -1,0 +1,107 @@
+"""Studies: grids of choices, from TOML files and from flags."""
+
+import itertools
+import math
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from capsbench.errors import UserError, unknown
+from capsbench.settings.choices import OPTION, Choices, check_choice
+from capsbench.settings.schema import CHOICES
+
+MAX_CELLS = 100_000
+MAX_FILE_BYTES = 1_000_000
+STUDIES = Path(__file__).parent / "studies"
+PLURALS = {"routers": "router", "datasets": "dataset"}
+SHORTHANDS = ("iterations", "detach", "zero_logit", "shared_weights")  # options that need no [options] table
+
+Grid = dict[str, Sequence[Any]]  # each axis and its values
+
+
+def shipped_studies() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(STUDIES.glob("*.toml"))}
+
+
+def load_study(reference: str, overrides: Grid) -> list[Grid]:
+    """The study's grids. Axes that it leaves out are `main`'s, and `overrides` replace its own."""
+    main = _read(shipped_studies()["main"])[0]
+    path = shipped_studies().get(reference) or Path(reference).expanduser()
+    if not path.suffix and not path.is_file():
+        raise unknown("study", reference, shipped_studies())
+    grids = [main | grid | overrides for grid in _read(path)]
+    cells = sum(math.prod(map(len, grid.values())) for grid in grids)
+    if cells > MAX_CELLS:
+        raise UserError(f"The study has {cells:,} cells, and the limit is {MAX_CELLS:,}.")
+    return grids
+
+
+def combinations(grid: Grid) -> Iterator[Choices]:
+    """Every cell of the grid but for its seed, with the routers of one comparison side by side."""
+    names = sorted(grid.keys() - {"seed"}, key=lambda name: (name != "dataset", name == "router", name))
+    for values in itertools.product(*(grid[name] for name in names)):
+        yield dict(zip(names, values, strict=True))
+
+
+def seed_range(count: Any) -> range:
+    if type(count) is not int or not 1 <= count <= MAX_CELLS:
+        raise UserError(f"seeds cannot be {count!r}: it is a count, and a study has at most {MAX_CELLS:,} cells.")
+    return range(count)
+
+
+def _read(path: Path) -> list[Grid]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"a study file has at most {MAX_FILE_BYTES:,} bytes.")
+        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+        if text is None:
+            raise UserError("it is not text.")
+        table = tomllib.loads(str(text))
+        parts = table.pop("grid", [{}])
+        if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
+            raise UserError("write each grid under a line [[grid]].")
+        if not table and parts == [{}]:
+            raise UserError("it is empty.")
+        return [_grid(table, path.parent) | _grid(part, path.parent) for part in parts]
+    except OSError as error:
+        raise UserError(f"Cannot read the study {path}: {error.strerror}.") from error
+    except (UserError, tomllib.TOMLDecodeError) as error:
+        raise UserError(f"{path}: {error}") from error
+
+
+def _grid(table: dict[str, Any], folder: Path) -> Grid:
+    options = table.get("options", {})
+    if not isinstance(options, dict):
+        raise UserError("write the routers' options under a line [options].")
+    entries = [(key, value) for key, value in table.items() if key != "options"]
+    grid: Grid = {}
+    for key, value in entries + [(OPTION + key, value) for key, value in options.items()]:
+        name, values = _axis(key.replace("-", "_"), value, folder)
+        if name in grid:
+            raise UserError(f"{key} is given twice, under two spellings.")
+        grid[name] = values
+    return grid
+
+
+def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
+    if key == "seeds" and not isinstance(value, list):
+        return "seed", seed_range(value)
+    name = OPTION + key if key in SHORTHANDS else (PLURALS | {"seeds": "seed"}).get(key, key)
+    values = value if isinstance(value, list) else [value]
+    if not values:
+        raise UserError(f"the axis {key} is empty.")
+    if name.startswith(OPTION):
+        return name, values  # each router checks its own
+    if name not in CHOICES:
+        raise unknown("key", key, [*CHOICES, *SHORTHANDS, "seeds", "options", "grid"])
+    values = [check_choice(name, value) for value in values]
+    return name, [_beside(folder, value) for value in values] if name in PLURALS.values() else values
+
+
+def _beside(folder: Path, reference: str) -> str:
+    """Paths in a study start from its file. A bare word is a name."""
+    path = reference.replace("\\", "/")
+    return str(folder.resolve() / Path(path).expanduser()) if "/" in path or Path(path).suffix else reference

@@ -1,0 +1,1 @@
+"""The mirror of the records in MLflow. The records are the truth."""

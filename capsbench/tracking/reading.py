@@ -1,0 +1,31 @@
+"""Records as a team's MLflow server holds them."""
+
+from pathlib import Path
+from urllib.parse import unquote
+
+from capsbench.errors import UserError, describe
+from capsbench.records.schema import Record
+from capsbench.tracking import content
+from capsbench.tracking.store import EXPERIMENT, connect, search_all
+
+
+def read_mlflow(uri: str) -> tuple[list[Record], list[str]]:
+    """Every run that has ended, without its curves, and a message for each that cannot be read."""
+    is_sqlite = uri.startswith("sqlite:///")
+    if "://" not in uri or (is_sqlite and not Path(unquote(uri.removeprefix("sqlite:///"))).is_file()):
+        raise UserError(f"{uri} is no MLflow store. Give http://HOST:PORT, or sqlite:///PATH/mlflow.db.")
+    try:
+        client = connect(uri)
+        experiment = client.get_experiment_by_name(EXPERIMENT)
+        runs = list(search_all(client, experiment.experiment_id)) if experiment else []
+    except Exception as error:
+        raise UserError(f"MLflow could not be read. {describe(error)}") from error
+    records, problems = {}, []
+    for run in sorted(runs, key=lambda run: (run.info.status == "FINISHED", run.info.start_time)):
+        if content.RECORD in run.data.tags:
+            try:
+                record = content.record_in(run.data.tags, f"The MLflow run {run.info.run_id}")
+                records[record.run_id] = record
+            except UserError as error:
+                problems.append(str(error))
+    return list(records.values()), problems

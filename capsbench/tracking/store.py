@@ -1,0 +1,87 @@
+"""Opening MLflow: the server that MLFLOW_TRACKING_URI names, or an SQLite store in the results folder."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from capsbench.errors import UserError
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+EXPERIMENT = "capsbench"
+ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # by default a dead server is retried for minutes
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+}
+
+
+def server_uri() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def local_uri(results_dir: Path) -> str:
+    return f"sqlite:///{quote((results_dir.resolve() / 'mlflow.db').as_posix(), safe='/: ')}"
+
+
+def connect(uri: str) -> "MlflowClient":
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        from mlflow import MlflowClient
+    except ImportError as error:
+        raise UserError("MLflow is not installed. Install it, or pass --no-mlflow.") from error
+    return MlflowClient(uri)
+
+
+def open_local(results_dir: Path) -> "MlflowClient":
+    """The caller holds the store's lock."""
+    database = results_dir / "mlflow.db"
+    if not database.exists():  # built aside, since a store whose creator was killed never opens again
+        with TemporaryDirectory(dir=results_dir, prefix=".mlflow-") as draft:
+            connect(local_uri(Path(draft))).search_experiments()
+            Path(draft, database.name).replace(database)
+    _follow_move(database, artifact_uri(results_dir))
+    return connect(local_uri(results_dir))
+
+
+def artifact_uri(results_dir: Path) -> str:
+    return (results_dir.resolve() / "mlflow-artifacts").as_uri()
+
+
+def find_experiment(client: "MlflowClient", artifacts: str | None) -> str:
+    experiment = client.get_experiment_by_name(EXPERIMENT)
+    if experiment is None:
+        return client.create_experiment(EXPERIMENT, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+    if experiment.lifecycle_stage == "deleted":  # it would block its name
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
+
+
+def search_all(client: "MlflowClient", experiment_id: str, where: str = "") -> Iterator["Run"]:
+    token = None
+    while True:
+        page = client.search_runs([experiment_id], where, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _follow_move(database: Path, artifacts: str) -> None:
+    """MLflow stores absolute artifact paths, and has no call to change them."""
+    with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
+        stale = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
+        for experiment_id, old in connection.execute(stale, (EXPERIMENT, artifacts)).fetchall():
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
+                connection.execute(update, (old, artifacts, experiment_id))

@@ -1,0 +1,119 @@
+"""The Triton kernels: on a GPU if there is one, else in Triton's interpreter; and compiled for real cards."""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+
+from capsbench.kernels import passes
+from capsbench.routing.votes import Votes
+
+triton = pytest.importorskip("triton")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+# batch, children, in_dim, parents, out_dim
+SIZES = [(1, 1, 8, 1, 16), (1, 13, 8, 3, 16), (70, 9, 8, 2, 16), (3, 37, 4, 5, 32), (5, 6, 16, 11, 16)]
+
+
+def reference(kind, inputs, grad, zero_logit, detach):
+    """Stored votes and autograd in float64, which share nothing with the kernels or their twins."""
+    u, weight, *rest = leaves = [tensor.double().requires_grad_() for tensor in inputs]
+    votes = Votes(u, weight, zero_logit)
+    out = votes.agree(rest[0], detach) if kind == "agree" else votes._centred_sums(rest[1], rest[0], detach)
+    return [out, *torch.autograd.grad(out, leaves, grad.double(), materialize_grads=True)]
+
+
+def results(kind, backend, inputs, grad, zero_logit, detach, bf16=False):
+    module = import_module(f"capsbench.kernels.{kind}_{backend}")
+    out, normaliser = module.forward(inputs, zero_logit, bf16)
+    return [out, *module.backward(inputs, normaliser, grad, bf16, detach)]
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("kind", ["agree", "moments"])
+@pytest.mark.parametrize(("zero_logit", "detach"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_output_and_every_gradient_match_float64(backend, kind, sizes, zero_logit, detach, monkeypatch):
+    monkeypatch.setattr("capsbench.kernels.triton_common.PROGRAMS", 8)  # several tiles a group, several groups
+    monkeypatch.setattr("capsbench.kernels.tiles.CPU_TILE", 500)
+    inputs = passes.example_inputs(kind, sizes, DEVICE)
+    grad = torch.randn_like(inputs[2])
+    ours = results(kind, backend, inputs, grad, zero_logit, detach)
+    for got, expected in zip(ours, reference(kind, inputs, grad, zero_logit, detach), strict=True):
+        torch.testing.assert_close(got.double(), expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["agree", "moments"])
+def test_the_check_at_the_start_of_a_run_accepts_a_right_kernel_and_rejects_a_wrong_one(kind, monkeypatch, capsys):
+    check = passes.triton_is_right.__wrapped__
+    assert check(kind, (4, 9, 8, 3, 16), DEVICE, False, False, False)
+
+    module = import_module(f"capsbench.kernels.{kind}_triton")
+    backward = module.backward
+    for spoil in (lambda x: x * 1.01, lambda x: x * torch.nan):
+        monkeypatch.setattr(module, "backward", lambda *a, f=spoil: [*backward(*a)[:-1], f(backward(*a)[-1])])
+        assert not check(kind, (4, 9, 8, 3, 16), DEVICE, False, False, False)
+    monkeypatch.setattr(module, "forward", lambda *a: 1 / 0)
+    assert not check(kind, (4, 9, 8, 3, 16), DEVICE, False, False, False)
+    assert capsys.readouterr().err.count("PyTorch takes its place") == 3
+
+
+@pytest.mark.parametrize("name", ["dynamic", "attention", "em", "inverted"])
+def test_routers_give_the_same_through_the_kernels_as_through_stored_votes(name, monkeypatch):
+    import capsbench
+
+    monkeypatch.setattr(passes, "_suits_triton", lambda u, weight: True)
+    passes.backends_used.clear()
+    router = capsbench.make_router(name, children=10, parents=3, types=2, shared_weights=True, weight_std=0.4)
+    u = capsbench.squash(torch.randn(3, 10, 8, device=DEVICE)).requires_grad_()
+    router.to(DEVICE)
+    fused, stored = router(u), router.route_with(Votes, u)
+    grads = [torch.autograd.grad(out.pose[..., 0].sum(), [u, router.weight]) for out in (fused, stored)]
+    torch.testing.assert_close((*fused, *grads[0]), (*stored, *grads[1]), rtol=1e-3, atol=1e-4)
+    assert passes.backends_used == {"triton"}
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU: the interpreter has no bf16 matmul")
+@pytest.mark.parametrize("kind", ["agree", "moments"])
+def test_bf16_is_close_and_repeatable_at_full_size(kind):
+    inputs = passes.example_inputs(kind, (128, 1152, 8, 10, 16), DEVICE)
+    assert max(passes.kernel_errors(kind, inputs, False, True, False)) < 2e-2
+    first, second = (results(kind, "triton", inputs, inputs[2], False, False, True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_for_real_cards(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, __file__, str(capability)], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("bf16=True tensor_cores=True") == done.stdout.count("bf16=False") == 10
+
+
+def compile_all(capability):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from capsbench.kernels.triton_common import Launcher
+
+    def compile_instead(launcher, kernel, grid, tensors, constants):
+        constants = launcher.constants | constants
+        signature = {name: "constexpr" if name in constants else "*fp32" for name in kernel.arg_names} | {"B": "i32"}
+        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(tensors) + 1)}
+        source = ASTSource(kernel, signature, constants, aligned)
+        binary = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 4, "num_stages": 2})
+        assert binary.asm["cubin"] and binary.metadata.shared <= 99 * 1024  # the least of any Ampere card
+        print(kernel.__name__, f"bf16={constants['BF16']}", f"tensor_cores={'mma' in binary.asm['ptx']}")
+
+    Launcher.launch = compile_instead
+    for kind in ("agree", "moments"):
+        inputs = passes.example_inputs(kind, (128, 1152, 8, 10, 16), torch.device("cpu"))
+        for bf16 in (True, False):
+            results(kind, "triton", inputs, inputs[2], zero_logit=not bf16, detach=False, bf16=bf16)
+
+
+if __name__ == "__main__":
+    compile_all(int(sys.argv[1]))
