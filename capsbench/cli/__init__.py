@@ -5,19 +5,18 @@ import sys
 import typer
 
 from capsbench import __version__
-from capsbench.cli import matrix, run, tracking
+from capsbench.cli import bench, data, matrix, report, routers, run, tracking, trained
 from capsbench.console import say
 from capsbench.errors import UserError, describe
 from capsbench.runs.stop import Stopped
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for panel, commands in {
-    "Train": [run.run, matrix.matrix, matrix.status],
-    "Read the results": [tracking.ui, tracking.sync],
-}.items():
-    for command in commands:
-        app.command(rich_help_panel=panel)(command)
+for command in (
+    *(run.run, matrix.matrix, matrix.status, report.report, tracking.ui, tracking.sync, data.data, bench.bench),
+    *(run.reproduce, trained.inspect, trained.predict, routers.new_router, routers.check),
+):
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:

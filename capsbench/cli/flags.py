@@ -31,6 +31,7 @@ SharedDevice = Annotated[
 ]
 CheckpointSeconds = Annotated[float, typer.Option(min=0, help="Time between checkpoints.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of its id, or its folder.")]
+MovedDataset = Annotated[Path | None, typer.Option(help="Where the run's own images are now, if they moved.")]
 TrustSource = Annotated[bool, typer.Option("--trust-source", help="Run a router's code from someone else's record.")]
 
 _SWITCHES = {

@@ -1,7 +1,11 @@
 """`run` and `reproduce`: one run, in this process."""
 
+import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +13,8 @@ import typer
 from capsbench.cli import flags
 from capsbench.console import duration, progress_bar, say
 from capsbench.errors import UserError
-from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder
+from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder, find_run
+from capsbench.records.reuse import compare, own_settings
 from capsbench.records.schema import Record, title
 from capsbench.runs.stop import Stop
 from capsbench.settings.choices import Choices
@@ -68,6 +73,40 @@ def run(
         raise UserError(f"The run {record.run_id} diverged. {record.error} Try a lower --lr.")
     if not json:
         print(f"{record.run_id}  {record.title}: test accuracy {record.metrics.test_accuracy:.2%}. See {folder.path}")
+
+
+def reproduce(
+    reference: flags.RunReference,
+    device: flags.Device = None,
+    data_dir: flags.DataDir = None,
+    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
+    dataset: flags.MovedDataset = None,
+    keep: Annotated[Path | None, typer.Option(help="Keep the new run in this results folder.")] = None,
+    trust_source: flags.TrustSource = False,
+    json: flags.Json = False,
+) -> None:
+    """Train a record again from its own settings, and compare. The record is left as it is."""
+    folder, original = find_run(reference, results_dir)
+    settings = own_settings(original, trust_source, dataset)
+    if not original.is_final or original.environment is None:
+        raise UserError(f"The run {original.run_id} has not finished, so there is nothing to compare with.")
+    if keep and (keep / settings.run_id / folder.record.name).exists():
+        raise UserError(f"{keep} already holds this run. Give --keep another folder.")
+
+    import torch
+
+    from capsbench.data.download import data_folder
+    from capsbench.runs.execute import Place, prepare
+    from capsbench.training.device import find_device
+
+    find_device(device)
+    prepare(settings, data_folder(data_dir))
+    torch.set_num_threads(min(original.environment.hardware.threads, os.cpu_count() or 1))  # it orders the sums
+    with TemporaryDirectory() as scratch:
+        place = Place(keep or Path(scratch), data_folder(data_dir), device)
+        place = replace(place, deterministic=original.execution.deterministic, compile=original.execution.compiled)
+        comparison = compare(original, train(settings, place, None))
+    print(comparison.model_dump_json(indent=1) if json else comparison.wording())
 
 
 def train(

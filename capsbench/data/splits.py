@@ -25,6 +25,7 @@ class Splits:
         _, height, width, self.colours = dataset.train.images.shape
         if crop and (dataset.canvas or crop > min(height, width)):
             raise UserError(f"crop cannot be {crop}: the images are smaller, or are placed on a canvas.")
+        self.uncropped = (height, width) if crop else None
         side = dataset.canvas or crop
         self.size = (side, side) if side else (height, width)
 

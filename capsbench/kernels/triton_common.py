@@ -55,11 +55,7 @@ class Launcher:
 @triton.jit
 def dot(a: tensor, b: tensor, BF16: constexpr) -> tensor:
     """Accumulates in float32 either way."""
-    if BF16:
-        product = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
-    else:
-        product = tl.dot(a, b, input_precision="ieee")
-    return product
+    return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16)) if BF16 else tl.dot(a, b, input_precision="ieee")
 
 
 @triton.jit

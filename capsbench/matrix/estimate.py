@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from capsbench.model.flops import training_flops
+from capsbench.model.flops import count_flops
 from capsbench.records.schema import Record
 from capsbench.runs.environment import device_name
 from capsbench.runs.execute import Place, prepare
@@ -39,7 +39,7 @@ def estimate_seconds(cells: Sequence[Settings], records: Iterable[Record], place
             rate = median(rates)
         else:
             key = cell.model_dump_json(include=_SHAPING)
-            flops[key] = flops.get(key) or training_flops(cell, task_of(splits))
+            flops[key] = flops.get(key) or count_flops(cell, task_of(splits)).step
             rate = flop_rate / flops[key]
         schedule = Schedule(cell, len(splits.train.labels))
         seconds += count * OVERHEAD * schedule.total_steps * schedule.batch / rate

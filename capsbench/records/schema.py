@@ -76,7 +76,8 @@ class Evidence(Part):
 
 
 class Data(Part):
-    image: tuple[int, int, int]
+    image: tuple[int, int, int]  # C, H, W, as the network takes it
+    uncropped: tuple[int, int] | None = None
     classes: list[str]
     objects: int = 1
     train_images: int

@@ -126,7 +126,11 @@ def _train(
     splits = prepare(settings, place.data_dir)
     task, images = task_of(splits), len(splits.train.labels)
     record.data = Data(
-        image=task.image, classes=list(splits.dataset.classes), objects=splits.dataset.objects, train_images=images
+        image=task.image,
+        classes=list(splits.dataset.classes),
+        uncropped=splits.uncropped,
+        objects=splits.dataset.objects,
+        train_images=images,
     )
     earlier, record.environment = record.environment, environment(device, place.shared_device)
     if earlier and earlier.hardware != record.environment.hardware:  # its speed is then no one device's

@@ -9,10 +9,10 @@ from torch import Tensor
 REHEARSALS = 3
 
 
-def capture(step: Callable[[], None], rewind: Callable[[], None], loss: Tensor) -> Callable[[], None]:
+def capture(step: Callable[[], object], rewind: Callable[[], None], loss: Tensor) -> Callable[[], None]:
     """A replay of `step`, which writes `loss`. Raises RuntimeError if it cannot be captured faithfully."""
 
-    def loss_after_rehearsals(run: Callable[[], None]) -> float:
+    def loss_after_rehearsals(run: Callable[[], object]) -> float:
         rewind()
         for _ in range(REHEARSALS):
             run()

@@ -53,7 +53,8 @@ class Step:
         Returns a step's peak memory: its weights, optimiser state, gradients and activations.
         """
         start = {name: tensor.to("cpu", copy=True) for name, tensor in self.state().items()}
-        self.run_eagerly()
+        if self.device.type != "cpu":  # the first step there tries out kernels, with workspaces of their own
+            self.run_eagerly()
         if compile:
             self._compile(lambda: self.restore(start))
         transient = peak_bytes(self.run_eagerly, self.device)

@@ -1,0 +1,1 @@
+"""The speed benchmark: plain against tuned, in one process, on random images."""

@@ -1,0 +1,69 @@
+"""One router on one path at one size, ready to be timed."""
+
+from collections.abc import Callable
+
+import torch
+
+from capsbench.data.dataset import Dataset, Split
+from capsbench.data.scenes import to_pixels
+from capsbench.data.splits import Splits
+from capsbench.kernels.passes import backends_used
+from capsbench.model.flops import count_flops
+from capsbench.model.networks import CapsNet, count_parameters
+from capsbench.records.bench import Measurement, Size
+from capsbench.records.schema import Execution, Progress
+from capsbench.routing.router import squash
+from capsbench.seeds import stream
+from capsbench.settings.schema import Settings
+from capsbench.training.device import autocast, peak_bytes
+from capsbench.training.graph import capture
+from capsbench.training.loop import Training, task_of
+
+ADAM_BYTES = 28  # a parameter: it reads four numbers and writes three
+
+
+def random_dataset(size: Size) -> Dataset:
+    count, side = max(size.batch, 2 * size.classes), size.image_size
+    images = torch.randint(256, (count, side, side, 1), dtype=torch.uint8, generator=stream("bench"))
+    split = Split(images, torch.arange(count) % size.classes)
+    return Dataset(tuple(map(str, range(size.classes))), split, split)
+
+
+class Contender:
+    """Builds the product's own `Training`, so that what is timed is what `run` does."""
+
+    def __init__(self, settings: Settings, measurement: Measurement, device: torch.device) -> None:
+        self.settings, self.measurement, self.device = settings, measurement, device
+        splits = Splits(random_dataset(measurement.size), validation=False, crop=None, test_limit=None)
+        backends_used.clear()
+        self.training = Training(settings, splits, device, Progress())
+        step, network = self.training.step, self.training.network
+        assert isinstance(network, CapsNet)
+        self.router, self.flops = network.router, count_flops(settings, task_of(splits))
+        self.images = to_pixels(splits.train.images[: settings.batch_size]).to(device)
+        shape = (settings.batch_size, network.router.shape.children, network.router.shape.in_dim)
+        self.u, self.loss = squash(torch.randn(shape, device=device)).requires_grad_(), torch.zeros((), device=device)
+
+        measurement.peak_memory_bytes = step.warm_up(compile=measurement.path == "compiled")
+        measurement.router_memory_bytes = peak_bytes(self._route, device)
+        measurement.execution = Execution(
+            kernels=sorted(backends_used), cuda_graph=step.graphed, compiled=step.compiled
+        )
+        route = capture(self._route, lambda: None, self.loss) if step.graphed else self._route
+        self.work: dict[str, Callable[[], object]] = {"step": step.run, "inference": self._infer, "router": route}
+
+    def floors(self, matmul_rate: float, copy_rate: float) -> dict[str, float]:
+        floors = {name: self.settings.batch_size * flops / matmul_rate for name, flops in self.flops._asdict().items()}
+        floors["step"] += ADAM_BYTES * count_parameters(self.training.network) / copy_rate
+        return floors
+
+    def _infer(self) -> None:
+        with torch.no_grad(), autocast(self.device, self.settings.precision):
+            self.training.network(self.images)
+
+    def _route(self) -> None:
+        with autocast(self.device, self.settings.precision):
+            pose, presence = self.router(self.u)
+        loss = pose.square().sum() + presence.sum()
+        torch.autograd.grad(loss, [self.u, *self.router.parameters()], allow_unused=True)
+        self.loss.copy_(loss.detach())

@@ -1,0 +1,45 @@
+"""`new-router` and `check`: writing a router of one's own."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from capsbench.cli import flags
+from capsbench.errors import UserError
+from capsbench.settings.choices import router_options
+from capsbench.settings.names import builtin_routers
+
+
+def new_router(name: Annotated[str, typer.Argument(help="Such as `mine`, or `routers/mine.py`.")]) -> None:
+    """Write a working one-page router to start from."""
+    path = Path(name if name.endswith(".py") else f"{name}.py")
+    if not re.fullmatch(r"[A-Za-z][\w-]*", path.stem):
+        raise UserError(f"A router cannot be called {path.stem!r}: use a letter, then letters, digits, - and _.")
+    if path.stem.lower() in builtin_routers():
+        raise UserError(f"{path.stem} is a built-in router. Choose another name.")
+    template = files("capsbench.routing").joinpath("template.py").read_text(encoding="utf-8")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:  # never over an existing file
+        file.write(template)
+    print(f"Wrote {path}. Next:\n  capsbench check {path}")
+    print(f"  capsbench matrix --router none,{path} --dataset digits --preset quick --seeds 3\n  capsbench report")
+
+
+def check(
+    router: Annotated[str, typer.Argument(help="A built-in or installed router, or a .py file.")],
+    option: Annotated[list[str] | None, typer.Option("--option", "-o", metavar="NAME=VALUE")] = None,
+) -> None:
+    """Test a router for the faults that capsule code keeps having."""
+    from capsbench.conformance import run_checks
+
+    failed = False
+    for outcome in run_checks(router, router_options(flags.single(flags.option_grid(option)))):
+        print(
+            f"{outcome.verdict:5} {outcome.title}" + (f"\n      {outcome.reason}" if outcome.reason else ""), flush=True
+        )
+        failed |= outcome.verdict == "FAIL"
+    if failed:
+        raise typer.Exit(1)

@@ -1,0 +1,224 @@
+"""The checks behind `capsbench check`. Each one's docstring is its title."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from capsbench.errors import describe
+from capsbench.model.losses import margin_loss
+from capsbench.model.networks import Task, build_network
+from capsbench.routing.registry import check_options, router_class
+from capsbench.routing.router import Router, Shape, squash
+from capsbench.routing.votes import Votes
+from capsbench.settings.router_files import RouterFile, find_router
+from capsbench.settings.schema import Settings
+
+SHAPE = Shape(children=14, parents=5, in_dim=8, out_dim=16, types=2)  # all sizes differ, so axes can be told apart
+
+
+class Fault(Exception):
+    pass
+
+
+class NotApplicable(Exception):
+    pass
+
+
+class Outcome(NamedTuple):
+    title: str
+    verdict: str  # ok, FAIL or n/a
+    reason: str = ""
+
+
+@dataclass
+class Subject:
+    file: RouterFile
+    options: dict[str, Any]
+
+    def fresh(self, shape: Shape = SHAPE, **changes: Any) -> Router:
+        torch.manual_seed(0)
+        kind = router_class(self.file.name, self.file.source)
+        return kind(shape, check_options(self.file.name, kind, self.options | changes))
+
+    def lively(self, **changes: Any) -> Router:
+        """With parameters away from their start, where routing has a visible effect."""
+        router = self.fresh(**changes).eval()
+        with torch.no_grad():
+            router.weight.normal_(std=0.3)
+            for parameter in router.parameters():
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        return router
+
+
+def run_checks(reference: str, options: dict[str, Any]) -> Iterator[Outcome]:
+    file = find_router(reference)
+    check_options(file.name, router_class(file.name, file.source), options)
+    for check in CHECKS:
+        title = check.__doc__ or check.__name__
+        try:
+            check(Subject(file, options))
+            yield Outcome(title, "ok")
+        except NotApplicable as reason:
+            yield Outcome(title, "n/a", str(reason))
+        except Fault as fault:
+            yield Outcome(title, "FAIL", str(fault))
+        except Exception as error:
+            yield Outcome(title, "FAIL", f"It raised {describe(error)}")
+
+
+def shapes(subject: Subject) -> None:
+    """Shapes, for a batch of one and for any number of children and classes"""
+    for batch, shape in ((1, SHAPE), (3, SHAPE), (2, Shape(33, 26, 8, 16))):
+        pose, presence = subject.fresh(shape)(_children(batch, shape))
+        if (pose.shape, presence.shape) != ((batch, shape.parents, 16), (batch, shape.parents)):
+            raise Fault(
+                f"For {batch} of {shape.parents} classes, pose is {list(pose.shape)} and presence "
+                f"{list(presence.shape)}, not [B, J, D] and [B, J]. A bare squeeze() drops a batch of one."
+            )
+        (pose.sum() + presence.sum()).backward()
+
+
+def presence_range(subject: Subject) -> None:
+    """Presence lies between 0 and 1"""
+    router = subject.lively()
+    router.weight.data *= 5
+    presence = router(_children(8)).presence
+    if not 0 <= presence.min() <= presence.max() <= 1 + 1e-6:
+        raise Fault(f"It spans {presence.min():.3g} to {presence.max():.3g}. Squash the pose, or use a sigmoid.")
+
+
+def batch_independence(subject: Subject) -> None:
+    """An image's output depends on no other image, and on no earlier call"""
+    router, u = subject.lively(), _children(8)
+    first, alone, again = router(u), router(u[:1]), router(u)
+    if not all(map(_close, first, again)):
+        raise Fault("The same batch gave two outputs. Start the routing logits afresh in each call.")
+    if not all(_close(together[:1], single) for together, single in zip(first, alone, strict=True)):
+        raise Fault("An image alone and among 7 others differs. Some sum, mean or softmax runs over the batch.")
+
+
+def finite(subject: Subject) -> None:
+    """Values and gradients are finite for zero input and for identical votes"""
+    for case, u in (("zero input", 0 * _children(2)), ("identical votes", _children(2)[:, :1].expand(-1, 14, -1))):
+        router = subject.fresh()
+        router.weight.data[:] = router.weight.data[0].clone()
+        if not all(tensor.isfinite().all() for tensor in _outputs_and_gradients(router, u)):
+            raise Fault(f"NaN or infinity for {case}. Look for a square root, log or division at zero.")
+
+
+def gradients(subject: Subject) -> None:
+    """Gradients match finite differences in float64"""
+    if subject.options.get("detach"):
+        raise NotApplicable("The couplings are detached on purpose.")
+    router = subject.lively().double()
+    names, parameters = zip(*router.named_parameters(), strict=True)
+
+    def route(u: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.func.functional_call(router, dict(zip(names, values, strict=True)), u))
+
+    inputs = (_children(2).double().requires_grad_(), *parameters)
+    if not torch.autograd.gradcheck(route, inputs, atol=1e-7, rtol=1e-4, fast_mode=True, raise_exception=False):
+        raise Fault("Part of the routing is cut off from the gradient, by detach(), .data or no_grad().")
+
+
+def couplings(subject: Subject) -> None:
+    """Each child's couplings sum to 1 over the classes"""
+    softmax_sizes, totals = [], []
+
+    class Softmaxes(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if getattr(func, "__name__", "") in ("softmax", "log_softmax"):
+                softmax_sizes.append(args[0].shape[args[1] if len(args) > 1 else kwargs["dim"]])
+            return func(*args, **kwargs)
+
+    class Watched(Votes):
+        def weighted(self, c: Tensor) -> Tensor:
+            totals.extend([c.sum(2)] if c.dim() == 3 else [])
+            return super().weighted(c)
+
+    with Softmaxes():
+        subject.fresh(zero_logit=False).route_with(Watched, _children(3))
+    if SHAPE.children in softmax_sizes:
+        raise Fault("A softmax runs over the children. It belongs over the classes: use votes.couple(logits).")
+    if not softmax_sizes and not totals:
+        raise NotApplicable("It computes no couplings from the image.")
+    for total in totals:
+        if not _close(total, torch.ones_like(total)):
+            raise Fault(f"Couplings given to votes.weighted sum to {total.min():.3g} to {total.max():.3g}.")
+
+
+def paths_agree(subject: Subject) -> None:
+    """The tuned and the plain path give the same outputs and gradients"""
+    router, u = subject.lively().double(), _children(3).double()
+    tuned = _outputs_and_gradients(router, u)
+    router.votes_type = Votes
+    if not all(map(_close, tuned, _outputs_and_gradients(router, u))):
+        raise Fault("They differ. The router may keep state between calls, or change the votes in place.")
+
+
+def options_matter(subject: Subject) -> None:
+    """Each switch and number among its options changes an output or a gradient"""
+    defaults, u = Subject(subject.file, {}), _children(3).double()
+    before = _outputs_and_gradients(defaults.lively().double(), u)
+    for name, value in defaults.fresh().options:
+        if name in Router.Options.model_fields or not isinstance(value, int | float):
+            continue
+        changed = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 2 or 0.1
+        try:
+            router = defaults.lively(**{name: changed}).double()
+        except ValueError:  # out of the option's range
+            continue
+        after = _outputs_and_gradients(router.train(), u)
+        if len(before) == len(after) and all(map(torch.equal, before, after)):
+            raise Fault(f"{name}={changed} gives the same as {name}={value}: the option is accepted and ignored.")
+
+
+def overfits(subject: Subject) -> None:
+    """A small CapsNet learns 16 images of 8 classes, and 52 of 26, by heart"""
+    name, source, _ = subject.file
+    settings = Settings(
+        router=name, router_source=source, options=subject.options, channels=16, types=8, recon_weight=0
+    )
+    for classes in (8, 26):
+        torch.manual_seed(0)
+        images, labels = (
+            F.interpolate(torch.rand(2 * classes, 1, 5, 5).round(), size=20),
+            torch.arange(classes).repeat(2),
+        )
+        network = build_network(settings, Task((1, 20, 20), classes))
+        optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
+        for _ in range(600):
+            presence = network(images).presence
+            if (right := int((presence.argmax(1) == labels).sum())) == len(labels):
+                break
+            optimiser.zero_grad()
+            margin_loss(presence, labels).backward()
+            optimiser.step()
+        else:
+            raise Fault(f"After 600 steps {right} of {len(labels)} are right. Does presence depend on the votes?")
+
+
+CHECKS: list[Callable[[Subject], None]] = [
+    *(shapes, presence_range, batch_independence, finite, gradients, couplings, paths_agree, options_matter, overfits)
+]
+
+
+def _children(batch: int, shape: Shape = SHAPE) -> Tensor:
+    return squash(torch.randn(batch, shape.children, shape.in_dim, generator=torch.Generator().manual_seed(1)))
+
+
+def _outputs_and_gradients(router: Router, u: Tensor) -> list[Tensor]:
+    u = u.clone().requires_grad_()
+    pose, presence = router(u)
+    loss = pose.sin().sum() + presence.square().sum()
+    return [pose, presence, *torch.autograd.grad(loss, [u, *router.parameters()], materialize_grads=True)]
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5)

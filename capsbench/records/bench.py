@@ -1,0 +1,62 @@
+"""The record of one `capsbench bench`."""
+
+from datetime import datetime
+from pathlib import Path
+
+from capsbench.files import make_writable_folder
+from capsbench.records.folders import read_documents, write_document
+from capsbench.records.schema import Document, Environment, Execution, Part
+from capsbench.settings.schema import digest
+
+
+class Timing(Part):
+    """Seconds."""
+
+    median: float
+    least: float
+    most: float
+    floor: float
+
+
+class Size(Part):
+    batch: int
+    image_size: int
+    classes: int
+
+
+class Measurement(Part):
+    size: Size
+    router: str
+    path: str  # plain, tuned or compiled
+    children: int
+    error: str | None = None
+    timings: dict[str, Timing] = {}  # of step, inference and router
+    peak_memory_bytes: int | None = None
+    router_memory_bytes: int | None = None
+    first_step_seconds: float | None = None
+    execution: Execution = Execution()
+
+
+class Bench(Document):
+    started: datetime
+    command: str
+    preset: str
+    rounds: int
+    environment: Environment
+    matmul_flops_per_second: float
+    copy_bytes_per_second: float
+    measurements: list[Measurement]
+
+
+def save_bench(bench: Bench, results_dir: Path) -> Path:
+    path = results_dir / "bench" / f"{digest(bench.model_dump_json())[:12]}.json"
+    make_writable_folder(path.parent)
+    write_document(path, bench)
+    return path
+
+
+def read_benches(results_dir: Path) -> tuple[list[Bench], list[str]]:
+    """The latest of each command on each kind of hardware."""
+    benches, problems = read_documents(Bench, results_dir.glob("bench/*.json"))
+    benches.sort(key=lambda bench: bench.started)
+    return list({(bench.command, bench.environment.hardware.label): bench for bench in benches}.values()), problems

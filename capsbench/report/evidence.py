@@ -1,0 +1,58 @@
+"""The tables of what routing does, and of what rearranged parts do to a prediction."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from statistics import fmean
+
+from capsbench.records.schema import Evidence
+from capsbench.report.cells import Cell
+from capsbench.report.table import BLANK, Entry, Table, by_cell, summary
+
+
+def routing_table(cells: Sequence[Cell]) -> Table:
+    columns = {
+        "Entropy by pass": _by_pass("coupling_entropy"),
+        "Variation by pass": _by_pass("coupling_variation"),
+        "Dead (%)": _mean("dead_capsules"),
+        "Accuracy (%)": _mean("accuracy"),
+        "Forced uniform (%)": _mean("uniform_accuracy"),
+    }
+    capsules = [cell for cell in cells if evidence_of(cell) and cell.settings.model == "capsnet"]
+    table = by_cell("routing", "What routing does", capsules, columns)
+    table.notes = [
+        "Means over seeds, on a fixed subset of at most 500 test images (familiar ones on the affine sets). Entropy: "
+        "of a child's couplings, where 1 is uniform. Variation: a coupling's standard deviation between images, as a "
+        "multiple of the uniform coupling. Dead: primary capsules never longer than 0.01."
+    ]
+    return table
+
+
+def shuffle_table(cells: Sequence[Cell]) -> Table:
+    columns = {
+        "Presence": _mean("presence", scale=1, digits=2),
+        "Shuffled presence": _mean("shuffled_presence", scale=1, digits=2),
+        "Accuracy (%)": _mean("accuracy"),
+        "Shuffled accuracy (%)": _mean("shuffled_accuracy"),
+    }
+    table = by_cell("shuffled", "Parts rearranged", [cell for cell in cells if evidence_of(cell)], columns)
+    table.notes = [
+        "Each image of the same subset is cut into 4 × 4 patches, and these are shuffled. Presence is the true "
+        "class's. A network that checks how parts are arranged should lose both."
+    ]
+    return table
+
+
+def evidence_of(cell: Cell) -> list[Evidence]:
+    return [record.evidence for record in cell.done if record.evidence]
+
+
+def _mean(name: str, scale: float = 100, digits: int = 1) -> Callable[[Cell], Entry]:
+    return lambda cell: summary(cell, lambda record: getattr(record.evidence, name, None), scale, digits)
+
+
+def _by_pass(name: str) -> Callable[[Cell], Entry]:
+    def entry(cell: Cell) -> Entry:
+        means = [fmean(values) for values in zip(*map(attrgetter(name), evidence_of(cell)), strict=False)]
+        return Entry(", ".join(f"{mean:.3f}" for mean in means), means[-1], cell=cell) if means else Entry(BLANK)
+
+    return entry

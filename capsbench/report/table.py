@@ -1,0 +1,78 @@
+"""Tables, before any format: text to show, with the numbers and runs behind it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from capsbench.records.schema import Record
+from capsbench.report.cells import Cell, dataset_order, group
+
+BLANK = "n/a"
+
+
+class Entry(NamedTuple):
+    text: str
+    value: float | None = None  # in the unit shown
+    sd: float | None = None
+    n: int | None = None
+    cell: Cell | None = None
+
+
+@dataclass
+class Table:
+    name: str
+    title: str
+    columns: list[str]
+    rows: list[list[Entry]]
+    labels: int  # how many of the first columns name the row
+    notes: list[str] = field(default_factory=list)
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def signed(value: float, digits: int = 2) -> str:
+    return f"{round(value, digits) + 0.0:+.{digits}f}".replace("-", "−")
+
+
+def summary(
+    cell: Cell, read: Callable[[Record], float | None], scale: float = 100, digits: int = 2, full: bool = False
+) -> Entry:
+    """The mean over a cell's finished runs. `full` adds the sample standard deviation and n."""
+    values = [scale * value for record in cell.done if (value := read(record)) is not None]
+    if not values:
+        return Entry(BLANK, cell=cell)
+    mean, spread = fmean(values), stdev(values) if len(values) > 1 else None
+    text = f"{mean:,.{digits}f}"
+    if full:
+        text += f"{'' if spread is None else f' ± {spread:,.{digits}f}'} (n={len(values)})"
+    return Entry(text, mean, spread, len(values), cell)
+
+
+def by_dataset(name: str, title: str, cells: Sequence[Cell], entry: Callable[[Cell], Entry]) -> Table:
+    """Routers down, data sets across."""
+    datasets = sorted({cell.dataset for cell in cells}, key=dataset_order)
+    rows = []
+    for (protocol, arm), members in group(cells, lambda cell: (cell.protocol, cell.arm)).items():
+        entries = {cell.dataset: entry(cell) for cell in members}
+        rows.append([Entry(protocol), Entry(arm), *(entries.get(dataset, Entry(BLANK)) for dataset in datasets)])
+    return _without_constant_protocol(Table(name, title, ["Protocol", "Router", *datasets], rows, labels=2))
+
+
+def by_cell(name: str, title: str, cells: Sequence[Cell], columns: Mapping[str, Callable[[Cell], Entry]]) -> Table:
+    """A row for each cell."""
+    rows = [
+        [Entry(cell.protocol), Entry(cell.dataset), Entry(cell.arm), *(entry(cell) for entry in columns.values())]
+        for cell in cells
+    ]
+    return _without_constant_protocol(Table(name, title, ["Protocol", "Data set", "Router", *columns], rows, labels=3))
+
+
+def _without_constant_protocol(table: Table) -> Table:
+    if len({row[0].text for row in table.rows}) != 1:
+        return table
+    title, rows = f"{table.title}: {table.rows[0][0].text}", [row[1:] for row in table.rows]
+    return Table(table.name, title, table.columns[1:], rows, table.labels - 1)
