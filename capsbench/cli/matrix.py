@@ -85,7 +85,7 @@ def matrix(
     elif cluster != Cluster(None, 1, 2, None, 60, 16, None):
         raise UserError("Slurm's options need --slurm.")
     else:
-        found = [find_device(name) for name in flags.split_list(devices, "--devices") or [None]]
+        found = [find_device(name) for name in flags.split_list(devices, "--devices") or ["auto"]]
         names, bf16 = [str(device) for device in found], all(map(has_bf16, found))
     folders = results_dir.resolve(), data_folder(data_dir).resolve()
     place = Place(*folders, names[0], deterministic, compile, shared_device, checkpoint_seconds)

@@ -1,27 +1,21 @@
 """`report`: tables, verdicts and figures."""
 
 import shlex
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from capsbench.cli import flags
 from capsbench.console import say
 from capsbench.errors import UserError, unknown
-from capsbench.records.bench import read_benches
-from capsbench.records.folders import DEFAULT_RESULTS_DIR, NO_RUNS, read_runs
-from capsbench.records.plans import Plan, read_plans
-from capsbench.records.schema import Record
+from capsbench.records.folders import DEFAULT_RESULTS_DIR, NO_RUNS
+from capsbench.records.results import Results, read_results
 from capsbench.settings.choices import check_choice
-from capsbench.settings.names import find_dataset
+from capsbench.settings.names import BASELINE, find_dataset
 from capsbench.settings.router_files import find_router
 from capsbench.settings.schema import Settings
 from capsbench.tracking.reading import read_mlflow
-
-if TYPE_CHECKING:
-    import numpy as np
 
 Texts = list[str] | None
 FORMAT_NAMES = ("terminal", "markdown", "csv", "latex", "json")
@@ -32,7 +26,7 @@ def report(
     format: Annotated[str, typer.Option(metavar="|".join(FORMAT_NAMES))] = "terminal",
     out: Annotated[Path | None, typer.Option(help="Write every format, the figures and a web page here.")] = None,
     select: Annotated[str | None, typer.Option(help="Pick this setting, such as lr, by validation accuracy.")] = None,
-    baseline: Annotated[str, typer.Option(help="The router that the others are compared with.")] = "none",
+    baseline: Annotated[str, typer.Option(help="The router that the others are compared with.")] = BASELINE,
     router: Annotated[Texts, typer.Option(help="Only these routers, and the baseline.")] = None,
     dataset: Annotated[Texts, typer.Option(help="Only these data sets.")] = None,
     preset: Annotated[Texts, typer.Option(help="Only these presets.")] = None,
@@ -41,19 +35,13 @@ def report(
     """Turn the records into tables and verdicts."""
     if format not in FORMAT_NAMES:
         raise unknown("format", format, FORMAT_NAMES)
-    if from_mlflow:
-        (records, problems), folders, plan, benches = read_mlflow(from_mlflow), {}, Plan(rows=[]), []
-    else:
-        (runs, problems), (plan, plan_problems) = read_runs(results_dir), read_plans(results_dir)
-        benches, bench_problems = read_benches(results_dir)
-        records, folders = list(runs.values()), {record.run_id: folder for folder, record in runs.items()}
-        problems += plan_problems + bench_problems
-    for problem in problems:
+    results = Results(*read_mlflow(from_mlflow)) if from_mlflow else read_results(results_dir)
+    for problem in results.problems:
         say(f"Left out: {problem}")
-    if not records and not benches:
+    if not results.records and not results.benches:
         raise UserError(NO_RUNS.format(from_mlflow or results_dir))
 
-    known = [record.settings for record in records]
+    known = [record.settings for record in results.records]
     control = _methods(baseline, known)
     methods = {method for name in flags.split_list(router, "--router") for method in _methods(name, known)}
     datasets = {_dataset(name, known) for name in flags.split_list(dataset, "--dataset")}
@@ -69,23 +57,15 @@ def report(
         )
         return all(value in allowed for value, allowed in wanted if allowed)
 
-    def predictions(record: Record) -> "dict[str, np.ndarray] | None":
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
-
-        with suppress(KeyError, OSError, SafetensorError):  # the claims table says that they are lacking
-            return load_file(folders[record.run_id].predictions)
-        return None
-
-    records = [record for record in records if is_wanted(record.settings)]
-    if known and not records:
+    results = results.only(is_wanted)
+    if known and not results.records:
         raise UserError("No run matches --router, --dataset and --preset. `capsbench status` lists the runs.")
-    plan = Plan(rows=[row for row in plan.rows if is_wanted(row.settings)])
 
     from capsbench.report.build import build_report
     from capsbench.report.formats import FORMATS, print_report
 
-    built = build_report(records, plan, benches, problems, select and select.replace("-", "_"), *control, predictions)
+    selected = select and select.replace("-", "_")
+    built = build_report(results, selected, control.pop())
     if out:
         from capsbench.report.folder import write_report
 

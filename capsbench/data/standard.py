@@ -83,12 +83,13 @@ def load_digits(data_dir: Path) -> Dataset:
     return Dataset(DIGITS, *hold_out_test(Split(images.permute(0, 2, 3, 1), torch.tensor(digits.target).long())))
 
 
-def _idx_splits(archives: Sequence[Archive], data_dir: Path) -> list[Split]:
+def _idx_splits(archives: Sequence[Archive], data_dir: Path) -> tuple[Split, Split]:
     files = [archive.read(data_dir, *archive.files) for archive in archives]
-    return [
+    train, test = (
         Split(_tensor(images[16:]).view(-1, 28, 28, 1), _tensor(labels[8:]).long())
         for images, labels in (files[:2], files[2:])
-    ]
+    )
+    return train, test
 
 
 def _cifar_batch(content: bytes) -> Split:

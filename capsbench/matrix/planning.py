@@ -15,7 +15,8 @@ from capsbench.settings.study import Grid, combinations
 
 def resolve_study(grids: Sequence[Grid], bf16: bool) -> Plan:
     """A choice that means nothing to a cell is dropped there. One that means nothing to any cell is refused."""
-    rows, effective, messages = [], {"router"}, {}
+    rows, effective = [], {"router"}  # every study has routers, even one of the CNN alone
+    messages: dict[str, str] = {}
     for grid in grids:
         for choices in combinations(grid):
             settings, idle = resolve_leniently(choices, bf16)

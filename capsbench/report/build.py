@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from capsbench.records.bench import Bench
-from capsbench.records.plans import Plan
-from capsbench.records.schema import Record
+from capsbench.records.results import Results
 from capsbench.report import accuracy, evidence, speed, verdicts
 from capsbench.report.cells import Cell, complete, gather, group, select
-from capsbench.report.claims import Predictions, claims_table, unrun_claims
+from capsbench.report.claims import claims_table, unrun_claims
 from capsbench.report.table import Entry, Table
-
-BASELINE = "none"
+from capsbench.settings.names import BASELINE
 
 
 @dataclass
@@ -22,16 +19,8 @@ class Report:
     cells: list[Cell]
 
 
-def build_report(
-    records: Sequence[Record],
-    plan: Plan | None = None,
-    benches: Sequence[Bench] = (),
-    problems: Sequence[str] = (),
-    selected: str | None = None,
-    baseline: str = BASELINE,
-    predictions: Predictions = lambda record: None,
-) -> Report:
-    everything = gather(records, plan or Plan(rows=[]))
+def build_report(results: Results, selected: str | None = None, baseline: str = BASELINE) -> Report:
+    everything = gather(results.records, results.plan)
     cells = complete(select(everything, selected) if selected else everything, baseline)
     tables, findings = [], []
     for members in group(cells, lambda cell: cell.protocol).values():
@@ -43,11 +32,11 @@ def build_report(
     tables += [accuracy.decoder_ablation(cells), accuracy.iterations_ablation(cells), accuracy.affine_table(cells)]
     tables += [accuracy.reconstruction_table(cells), *speed.cost_tables(cells)]
     tables += [evidence.routing_table(cells), evidence.shuffle_table(cells)]
-    for number, bench in enumerate(benches, 1):
+    for number, bench in enumerate(results.benches, 1):
         tables += speed.bench_tables(bench, f"bench-{number}")
-    tables += [claims_table(everything, predictions), _not_run_table(cells, everything)]
+    tables += [claims_table(everything, results.predictions), _not_run_table(cells, everything)]
     findings = findings or [f"No verdicts yet: they need a router and {baseline} on one data set, with 3 seeds each."]
-    return Report(findings, list(problems), [table for table in tables if table.rows], cells)
+    return Report(findings, results.problems, [table for table in tables if table.rows], cells)
 
 
 def _not_run_table(cells: Sequence[Cell], everything: Sequence[Cell]) -> Table:

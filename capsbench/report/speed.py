@@ -65,7 +65,7 @@ def bench_tables(bench: Bench, name: str) -> list[Table]:
     where, first = f"{bench.preset} network on {bench.environment.hardware.label}", ["Size", "Router", "Path"]
     notes = [
         f"Median of {bench.rounds} interleaved rounds, with the range, and the multiple of the floor. The floor is the "
-        f"plain arithmetic at {bench.matmul_flops_per_second / 1e9:,.0f} GFLOP/s, and for a step also Adam's traffic at "
+        f"plain arithmetic at {bench.matmul_flops_per_second / 1e9:,.0f} GFLOP/s, and in a step Adam's traffic at "
         f"{bench.copy_bytes_per_second / 1e9:,.0f} GB/s. On a CPU the tuned convolution needs fewer products, so it "
         "can pass below the floor.",
         f"Command: {bench.command}",

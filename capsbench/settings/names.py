@@ -6,6 +6,7 @@ from pathlib import Path
 
 from capsbench.errors import UserError, unknown
 
+BASELINE = "none"  # the router that a report compares the others with, unless told otherwise
 DATASETS = ("mnist", "affnist", "affnist-synth", "fashion-mnist", "cifar10", "multimnist", "digits")
 
 

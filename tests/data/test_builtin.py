@@ -1,0 +1,128 @@
+import json
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.io import savemat
+
+from capsbench.data import affine, catalog, scenes
+from capsbench.data.dataset import Split
+from capsbench.data.splits import Splits
+from capsbench.errors import UserError
+from capsbench.seeds import stream
+
+from helpers import tiny
+
+
+@pytest.fixture
+def digits():
+    return catalog.load_builtin("digits", Path())
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("mnist", "MNIST"), ("fashion-mnist", "FashionMNIST"), ("cifar10", "CIFAR10")]
+)
+def test_the_loaders_read_what_torchvision_reads(real_data, name, kind):
+    import torchvision
+
+    ours = catalog.load_builtin(name, real_data)
+    for split, train in ((ours.train, True), (ours.test, False)):
+        theirs = getattr(torchvision.datasets, kind)(real_data, train=train)
+        assert np.array_equal(split.images.squeeze(3), theirs.data) and np.array_equal(split.labels, theirs.targets)
+
+
+def test_validation_is_a_fixed_tenth_apart_from_training(digits):
+    numbered = replace(digits, train=Split(torch.arange(1000).view(-1, 1, 1, 1), torch.arange(1000) % 10))
+    first, second = (Splits(numbered, True, None, None) for _ in range(2))
+    held, kept = first.validation.images.flatten().tolist(), first.train.images.flatten().tolist()
+    assert len(held) == 100 and sorted(held + kept) == list(range(1000))
+    assert torch.equal(first.validation.images, second.validation.images)
+
+
+def test_fault_20_one_image_repeated_gets_every_shift_and_flip():
+    image = torch.arange(1, 37, dtype=torch.uint8).view(1, 6, 6, 1)
+    source = Split(image, torch.zeros(1).long())
+    plan = scenes.draw_plan(source, torch.zeros(1000).long(), (6, 6), 1, stream(0), shift=2, flip=True)
+    padded = torch.nn.functional.pad(image[0, ..., 0], (2, 2, 2, 2))
+    windows = [padded[y : y + 6, x : x + 6] for y in range(5) for x in range(5)]
+    expected = torch.stack(windows + [window.flip(1) for window in windows])
+    assert torch.equal(scenes.compose(source, plan, (6, 6)).images[:, 0, ..., 0].unique(dim=0), expected.unique(dim=0))
+
+
+def test_overlaps_pair_different_classes_and_keep_all_ink(digits):
+    test = Splits(replace(digits, canvas=32, objects=2), True, None, None).test
+    assert test.images.shape == (3550, 2, 32, 32, 1) and len(test.labels.unique(dim=0)) == 90
+    assert (test.labels[:, 0] != test.labels[:, 1]).all()
+    assert torch.equal(test.images[:355, 0].sum((1, 2, 3)), digits.test.images.sum((1, 2, 3)))
+
+
+def test_synthetic_affine_digits_are_fixed_and_stay_in_frame(digits):
+    source = digits.test.take(slice(40))
+    whole = affine.synthesise(source)
+    assert whole.images.shape == (40 * 32, 40, 40, 1) and torch.equal(whole.labels, source.labels.repeat(32))
+    assert torch.equal(affine.synthesise(source, 40).images, whole.images[:40])
+    ink = whole.images.sum((1, 2, 3)) / source.images.sum((1, 2, 3)).repeat(32)  # the determinant, if none is lost
+    assert 0.63 < ink.min() < 0.7 and 1.35 < ink.max() < 1.45 and ink.mean() == pytest.approx(1, abs=0.015)
+    assert whole.images[:, 1].any() and whole.images[:, :, -2].any()  # shifts reach the edges
+
+
+def write_mat(path, images, labels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fields = {
+        "image": images.reshape(len(images), -1).T,
+        "label_int": labels[None],
+        "label_one_of_n": np.eye(10)[labels].T,
+    }
+    savemat(path, {"affNISTdata": fields})
+
+
+@pytest.fixture
+def official(monkeypatch, digits):
+    monkeypatch.setattr(affine, "OFFICIAL_IMAGES", 64)
+    monkeypatch.setattr(affine, "load_mnist", lambda folder: digits)
+    return np.random.default_rng(0).integers(256, size=(64, 40, 40), dtype=np.uint8), np.arange(64) % 10
+
+
+def test_affnist_reads_the_same_from_both_official_layouts(official):
+    images, labels = official
+    write_mat(Path("one/affNIST/test.mat"), images, labels)
+    Path("many/affNIST").mkdir(parents=True)
+    with zipfile.ZipFile("many/affNIST/test_batches.zip", "w") as archive:
+        for n in range(32):
+            write_mat(Path("part.mat"), images[2 * n : 2 * n + 2].astype(float), labels[2 * n : 2 * n + 2])
+            archive.write("part.mat", f"test_batches/{n + 1}.mat")
+    for folder in map(Path, ("one", "many")):
+        catalog.fetch(affine.affnist_archive(folder), folder)
+        test = affine.load_affnist(folder).affine(None)
+        assert np.array_equal(test.images[..., 0], images) and np.array_equal(test.labels, labels)
+
+
+def test_affnist_refuses_files_that_are_not_the_whole_test_set(official):
+    write_mat(Path("affNIST/test.mat"), *(part[:10] for part in official))
+    with pytest.raises(UserError, match="hold 10 images"):
+        affine.load_affnist(Path())
+    Path("affNIST/test.mat").write_bytes(Path("affNIST/test.mat").read_bytes()[:999])
+    with pytest.raises(UserError, match=r"test\.mat is damaged"):
+        affine.load_affnist(Path())
+
+
+def test_fault_22_without_the_official_files_there_is_no_affnist(cli, tmp_path):
+    err = cli("run", "--dataset", "affNIST", code=1).err
+    assert "test.mat" in err and str(tmp_path / "data/affNIST") in err and not Path("results").exists()
+
+
+@pytest.mark.parametrize("name", ["affnist", "affnist-synth", "multimnist", "cifar10"])
+def test_a_run_on_real_data(cli, real_data, official, monkeypatch, name):
+    from capsbench.data.standard import load_mnist
+
+    monkeypatch.setattr(affine, "load_mnist", load_mnist)
+    write_mat(Path("data/affNIST/test.mat"), *official)
+    for entry in real_data.iterdir():
+        if entry.name != "affNIST":
+            Path("data", entry.name).symlink_to(entry)
+    record = json.loads(cli("run", *tiny(dataset=name, validation=False), "--no-mlflow", "--json").out)
+    assert record["settings"]["dataset"] == name and record["data"]["test_images"] == 20
+    assert (record["metrics"]["familiar_accuracy"] is not None) == (record["matched"] is not None) == ("aff" in name)

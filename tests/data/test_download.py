@@ -1,0 +1,118 @@
+"""Downloading, against a server on loopback."""
+
+import gzip
+import hashlib
+import io
+import tarfile
+import threading
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from capsbench.data import download
+from capsbench.data.download import Archive, fetch
+from capsbench.errors import UserError
+
+CONTENT = bytes(range(256)) * 100
+DATA = Path("data")
+
+
+def packed(suffix, content=CONTENT):
+    out = io.BytesIO()
+    if suffix == ".zip":
+        with zipfile.ZipFile(out, "w") as archive:
+            archive.writestr("../inner/file", content)
+    elif suffix == ".tar.gz":
+        with tarfile.open(fileobj=out, mode="w:gz") as archive:
+            entry = tarfile.TarInfo("../inner/file")
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return out.getvalue() or gzip.compress(content)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            running.requests.append(self.path)
+            body = running.files.get(self.path)
+            if body is None:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            time.sleep(0.2)
+            self.wfile.write(body[:50] if self.path.startswith(("/cut", "/stall")) else body)
+            if self.path.startswith("/stall"):
+                ended.wait(30)
+
+        def log_message(self, *arguments):
+            pass
+
+    running, ended = ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Event()
+    running.files, running.requests, running.url = {}, [], f"http://127.0.0.1:{running.server_port}"
+    threading.Thread(target=running.serve_forever, daemon=True).start()
+    monkeypatch.delenv("CAPSBENCH_MIRROR")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield running
+    ended.set()
+    running.shutdown()
+
+
+def archive_at(*mirrors, suffix=".gz"):
+    return Archive(f"set/file{suffix}", {"set/file": hashlib.md5(CONTENT).hexdigest()}, lambda: mirrors)
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".zip", ".tar.gz"])
+def test_several_at_once_download_once(server, suffix):
+    server.files[f"/file{suffix}"] = packed(suffix)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: fetch(archive_at(server.url, suffix=suffix), DATA), range(4)))
+    assert (DATA / "set/file").read_bytes() == CONTENT and len(server.requests) == 1
+    assert not list(Path().rglob("inner"))
+
+
+@pytest.mark.parametrize(
+    ("mirror", "cause"), [("/absent", "Not Found"), ("/cut", "damaged"), ("/stall", "timed out"), ("/other", "MD5")]
+)
+def test_a_bad_mirror_leaves_nothing_and_the_next_is_tried(server, monkeypatch, mirror, cause):
+    monkeypatch.setattr(download, "SILENCE_SECONDS", 2)
+    server.files |= {f"{name}/file.gz": packed(".gz") for name in ("/cut", "/stall", "/good")}
+    server.files["/other/file.gz"] = packed(".gz", b"a login page")
+    with pytest.raises(UserError, match=f"{cause}.*Put file.gz in data/set by hand"):
+        fetch(archive_at(server.url + mirror), DATA)
+    assert not [path for path in (DATA / "set").iterdir() if path.suffix != ".lock"]
+    fetch(archive_at(server.url + mirror, server.url + "/good"), DATA)
+    assert (DATA / "set/file").read_bytes() == CONTENT
+
+
+def test_an_archive_put_there_by_hand_is_unpacked_and_a_damaged_one_is_kept(server):
+    (DATA / "set").mkdir(parents=True)
+    (DATA / "set/file.gz").write_bytes(packed(".gz")[:-20])
+    with pytest.raises(UserError, match=r"file\.gz is damaged"):
+        fetch(archive_at(server.url), DATA)
+    assert (DATA / "set/file.gz").exists()
+    (DATA / "set/file.gz").write_bytes(packed(".gz"))
+    fetch(archive_at(server.url), DATA)
+    assert (DATA / "set/file").read_bytes() == CONTENT and not server.requests
+
+
+def test_data_shows_what_is_missing_and_where_to_put_it(cli, monkeypatch):
+    monkeypatch.delenv("CAPSBENCH_MIRROR")
+    out = cli("data").out
+    assert "data/cifar-10-python.tar.gz  from  https://" in out and "data/affNIST/test.mat.zip  from" in out
+    assert "digits         present and verified" in out
+
+
+def test_data_fetches_mnist_and_then_notices_damage(cli, server, monkeypatch, real_data):
+    for file in (real_data / "MNIST/raw").glob("*-ubyte"):
+        server.files[f"/MNIST/raw/{file.name}.gz"] = gzip.compress(file.read_bytes(), compresslevel=1)
+    monkeypatch.setenv("CAPSBENCH_MIRROR", server.url)
+    assert "present and verified, 60,000" in cli("data", "MNIST", "--fetch").out
+    swapped = "raw/t10k-labels-idx1-ubyte"
+    (DATA / "MNIST" / swapped).write_bytes((real_data / "FashionMNIST" / swapped).read_bytes())
+    assert "t10k-labels-idx1-ubyte is damaged" in cli("run", "--dataset", "multimnist", code=1).err

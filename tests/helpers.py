@@ -1,0 +1,169 @@
+"""Small runs, made-up records and real processes, for tests."""
+
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+import torch
+
+from capsbench.data.catalog import load_dataset
+from capsbench.data.splits import split
+from capsbench.records.folders import RunFolder, read_runs
+from capsbench.records.schema import Progress, Record
+from capsbench.runs.resolve import all_options, resolve
+from capsbench.settings.names import builtin_routers
+from capsbench.settings.wording import flags_for
+from capsbench.training.loop import Training
+
+ROOT = Path(__file__).parents[1]
+ROUTERS = list(builtin_routers())
+CPU = torch.device("cpu")
+RUNS = Path("results/runs")
+TINY = {"dataset": "digits", "preset": "quick", "channels": 8, "types": 2, "batch_size": 16, "max_steps": 4}
+
+
+def tiny(**choices):
+    """The flags of a run that takes about a second."""
+    return [*flags_for(TINY | {"test_limit": 20} | choices), "--device", "cpu"]
+
+
+def training(dataset=None, device=CPU, **choices):
+    settings = resolve(TINY | choices)
+    return Training(settings, split(dataset or load_dataset(settings, Path()), settings), device, Progress())
+
+
+def trained(dataset=None, **choices):
+    run = training(dataset, **choices)
+    while not run.finished:
+        run.advance()
+    return run
+
+
+def same_weights(first, second):
+    a, b = first.network.state_dict(), second.network.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def records(results_dir=RUNS):
+    runs, problems = read_runs(Path(results_dir))
+    assert not problems
+    return list(runs.values())
+
+
+def fake_record(accuracy=0.9, validation=0.9, status="done", hardware=None, name=None, affine=None, **choices):
+    """A record with invented numbers."""
+    settings = resolve(choices)
+    dataset = name or settings.dataset
+    settings = settings.model_copy(update={"dataset": dataset, "data_hash": f"content of {dataset}"})
+    record = {
+        "run_id": settings.run_id,
+        "status": status,
+        "settings": settings,
+        "router_options": all_options(settings),
+        "started": datetime(2026, 1, 1, tzinfo=UTC),
+        "step": 40,
+        "total_steps": 40,
+        "error": None if status == "done" else "an invented cause",
+    }
+    if status != "done":
+        return Record(**record)
+    return Record(
+        **record,
+        history=[
+            {"epoch": n, "step": 10 * n, "lr": 1e-3, "train_loss": 1 / n, "train_accuracy": 0.5}
+            | {"validation_accuracy": validation and validation * n / 4}
+            for n in range(1, 5)
+        ],
+        loss_curve=[(10 * n, 1.5 - accuracy + 1 / n) for n in range(1, 5)],
+        matched={"reached": bool(affine), "affine_accuracy": affine} if "affnist" in dataset else None,
+        data={"image": (1, 28, 28), "classes": list("01"), "train_images": 9, "independent_test_images": 10_000},
+        environment={
+            "code": {},
+            "libraries": {},
+            "hardware": {"device": "cuda", "name": "A", "threads": 1} | (hardware or {}),
+        },
+        metrics={
+            "test_accuracy": accuracy,
+            "validation_accuracy": validation,
+            "familiar_accuracy": 0.99 if "affnist" in dataset else None,
+            "reconstruction_mse": 0.02 if settings.has_decoder else None,
+            "train_images_per_second": 1000 + 10 * settings.seed,
+            "inference_images_per_second": 4000,
+            "peak_memory_bytes": 2 * 10**8,
+            "parameters": 1234,
+        },
+        evidence={
+            "images": 500,
+            "accuracy": accuracy,
+            "presence": 0.8,
+            "shuffled_accuracy": 0.2,
+            "shuffled_presence": 0.3,
+            "rotation_accuracy": {-30: accuracy / 2, 0: accuracy, 30: accuracy / 2},
+            "coupling_entropy": [1, 0.9],
+            "coupling_variation": [0, 0.1],
+            "dead_capsules": 0.25,
+            "uniform_accuracy": 0.5,
+        },
+    )
+
+
+def store(made_up, results_dir=RUNS):
+    for record in made_up:
+        folder = RunFolder(Path(results_dir, record.run_id))
+        folder.path.mkdir(parents=True, exist_ok=True)
+        (folder.record if record.is_final else folder.unfinished).write_text(record.model_dump_json())
+
+
+@contextmanager
+def process(*arguments, prelude="", **options):
+    """capsbench in a process of its own. Whatever is left of it is killed afterwards."""
+    command = [sys.executable, "-c", f"{prelude}\nfrom capsbench.cli import main\nmain()", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **pipes, **options) as started:
+        try:
+            yield started
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(started.pid).children(recursive=True):
+                    child.kill()
+            started.kill()
+
+
+def finish(started, code=0):
+    out, err = started.communicate(timeout=600)
+    assert started.returncode == code and "Traceback" not in err, (started.returncode, out, err)
+    return out, err
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def browser_page():
+    import shutil
+
+    import pytest
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.route(lambda url: not url.startswith(("http://127.0.0.1", "file:")), lambda route: route.abort())
+        yield page
+        browser.close()

@@ -1,0 +1,262 @@
+"""The routers against their formulas. `test_fault_N` is row N of the table in docs/protocol.md."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import capsbench
+from capsbench.routing.votes import FusedVotes, Votes
+from capsbench.training.evidence import watch_couplings
+
+from helpers import CPU, ROUTERS
+
+both_paths = pytest.mark.parametrize("votes_type", [Votes, FusedVotes])
+every_router = pytest.mark.parametrize("name", ROUTERS)
+squash = capsbench.squash
+
+
+def lively(name, children=7, parents=3, in_dim=3, out_dim=4, votes_type=FusedVotes, **options):
+    torch.manual_seed(1)
+    router = capsbench.make_router(name, children, parents, in_dim, out_dim, **options).double()
+    router.votes_type = votes_type
+    for parameter in router.parameters():
+        parameter.data.normal_(std=0.5)
+    return router
+
+
+def children_for(router, batch=2):
+    return squash(torch.randn(batch, router.shape.children, router.shape.in_dim).double())
+
+
+def by_the_book(name, router, u, passes=3):
+    """One image, with carried logits and stored votes, as the papers write it."""
+    votes = torch.einsum("ik,ikjd->ijd", u, router.weight)
+    _, parents, dim = votes.shape
+
+    def mix(c):
+        return (c[..., None] * votes).sum(0)
+
+    uniform = torch.full(votes.shape[:2], 1 / parents).double()
+    if name == "em":
+        assignment, a = uniform, u.norm(dim=1, keepdim=True)
+        for t in range(1, passes + 1):
+            r = assignment * a
+            w = r / (r.sum(0) + 1e-6)
+            mean = mix(w)
+            variance = (w[..., None] * (votes - mean) ** 2).sum(0) + 0.01
+            z = -0.01 * (1 - 0.95**t) * r.sum(0) * (router.beta_u + variance.log() / 2).sum(1)
+            z = z - z.mean() + router.beta_a
+            density = torch.distributions.Normal(mean, variance.sqrt()).log_prob(votes).sum(2)
+            assignment = (z.sigmoid().log() + density).softmax(1)
+        return mean, z.sigmoid()
+    if name == "inverted":
+        c = uniform
+        for _ in range(passes):
+            pose = router.norm(mix(c))
+            c = ((votes * pose).sum(2) / math.sqrt(dim)).softmax(1)
+        return pose, router.read_out(pose)[:, 0].sigmoid()
+    if name == "dynamic":
+        b = 0 * uniform
+        for _ in range(passes):
+            pose = squash(mix(b.softmax(1)))
+            b = b + (votes * pose).sum(2)
+        return pose, pose.norm(dim=1)
+    c = {
+        "none": lambda: uniform,
+        "static": lambda: uniform + router.prior,
+        "self": lambda: (u[..., None] * router.gate).sum(1).softmax(1),
+        "attention": lambda: (torch.einsum("ijd,hjd->ij", votes, votes) / math.sqrt(dim)).softmax(1) + router.prior,
+    }[name]()
+    return squash(mix(c)), squash(mix(c)).norm(dim=1)
+
+
+@every_router
+@both_paths
+def test_routers_follow_their_papers(name, votes_type):
+    router = lively(name, votes_type=votes_type)
+    u = children_for(router)
+    out = router(u)
+    for image in range(2):
+        torch.testing.assert_close((out.pose[image], out.presence[image]), by_the_book(name, router, u[image]))
+
+
+@pytest.mark.skipif("CAPSBENCH_ROUTING_CASES" not in os.environ, reason="needs $CAPSBENCH_ROUTING_CASES")
+@both_paths
+def test_routers_match_the_outputs_of_an_independent_implementation(votes_type):
+    cases = json.loads(Path(os.environ["CAPSBENCH_ROUTING_CASES"]).read_text())
+    u, weight = (torch.tensor(cases[name], dtype=torch.float64) for name in ("u", "weight"))
+    assert cases["cases"]
+    for case in cases["cases"]:
+        options = {"iterations": case["iterations"]} if case["iterations"] else {}
+        router = capsbench.make_router(case["router"], children=7, parents=3, in_dim=3, out_dim=4, **options).double()
+        router.weight.data = weight
+        expected = [torch.tensor(case[name], dtype=torch.float64) for name in ("pose", "presence")]
+        torch.testing.assert_close(list(router.route_with(votes_type, u)), expected, rtol=0, atol=1e-9)
+
+
+@given(st.sampled_from(ROUTERS), *[st.integers(1, 6)] * 5, st.booleans(), st.booleans())
+def test_tuned_equals_plain_at_any_size(name, batch, positions, parents, in_dim, out_dim, zero_logit, shared):
+    options = {"types": 2, "zero_logit": zero_logit, "shared_weights": shared}
+    router = lively(name, 2 * positions, parents, in_dim, out_dim, **options)
+    u = children_for(router, batch).requires_grad_()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("capsbench.kernels.tiles.CPU_TILE", 100)
+        outs = [router.route_with(votes_type, u) for votes_type in (FusedVotes, Votes)]
+        grads = [torch.autograd.grad(o.pose.sin().sum() + o.presence.sum(), [u, *router.parameters()]) for o in outs]
+    torch.testing.assert_close((*outs[0], *grads[0]), (*outs[1], *grads[1]), rtol=1e-6, atol=1e-6)
+
+
+@both_paths
+@pytest.mark.parametrize(
+    ("passes", "lengths"), [(1, (0.555556, 0.2)), (2, (0.643933, 0.192269)), (3, (0.715819, 0.183882))]
+)
+def test_fault_1_softmax_is_over_parents_and_passes_are_counted_in_all(votes_type, passes, lengths):
+    router = lively("dynamic", 3, 2, 1, 2, votes_type, iterations=passes)
+    router.weight.data = torch.tensor([[[1, 0], [0, 1]], [[1, 0], [0, -1]], [[0, 1], [1, 0]]]).double()[:, None]
+    u = torch.ones(1, 3, 1).double()
+    assert router(u).presence[0].tolist() == pytest.approx(lengths, abs=1e-6)
+    assert len(watch_couplings(router, u)[1]) == passes
+
+
+@every_router
+def test_fault_1_each_childs_couplings_sum_to_one(name):
+    router = lively(name)
+    passes = watch_couplings(router, children_for(router))[1]
+    assert passes
+    for c in passes:
+        torch.testing.assert_close(c.sum(2), torch.ones(2, 7).double())
+
+
+@every_router
+@both_paths
+def test_fault_2_an_image_alone_equals_it_among_others(name, votes_type):
+    router = lively(name, votes_type=votes_type).float()
+    u = children_for(router, 8).float()
+    torch.testing.assert_close([x[3:4] for x in router(u)], list(router(u[3:4])), rtol=0, atol=1e-5)
+
+
+def test_fault_3_squash_is_finite():
+    zero = torch.zeros(2, requires_grad=True)
+    squash(zero).sum().backward()
+    assert squash(zero).tolist() == [0, 0] and zero.grad.isfinite().all()
+    assert squash(torch.tensor([3.0, 4])).tolist() == pytest.approx([0.576923, 0.769231], abs=1e-6)
+    assert squash(torch.tensor([300.0, 400]).half()).tolist() == pytest.approx([0.6, 0.8], abs=1e-3)
+
+
+def test_fault_4_squashing_one_capsule_leaves_the_others():
+    before = torch.randn(2, 5, 8)
+    after = before.clone()
+    after[1, 2] *= 3
+    assert (squash(before) != squash(after)).any(2).nonzero().tolist() == [[1, 2]]
+
+
+@both_paths
+@pytest.mark.parametrize("passes", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("scale", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"centre": False, "temperature": 0.0025, "variance_floor": 5e-4}])
+def test_fault_11_em_is_finite_on_identical_votes_and_on_zero(votes_type, passes, scale, options):
+    router = capsbench.make_router("em", 50, 10, iterations=passes, **options)
+    router.weight.data[:] = router.weight.data[0].clone()
+    u = (scale * squash(torch.ones(2, 50, 8))).requires_grad_()
+    out = router.route_with(votes_type, u)
+    grads = torch.autograd.grad(out.pose.sum() + out.presence.square().sum(), [u, *router.parameters()])
+    assert all(tensor.isfinite().all() for tensor in (*out, *grads))
+
+
+@both_paths
+def test_fault_12_em_ignores_a_child_whose_pose_is_zero(votes_type):
+    small, large = lively("em", 7, votes_type=votes_type), lively("em", 8, votes_type=votes_type)
+    large.load_state_dict(small.state_dict() | {"weight": torch.cat([small.weight, large.weight[:1]])})
+    u = children_for(small)
+    torch.testing.assert_close(large(torch.cat([u, 0 * u[:, :1]], dim=1)), small(u))
+
+
+def test_em_variance_does_not_cancel_in_float32():
+    u = squash(1 + 1e-3 * torch.randn(2, 200, 8))
+    weight = 30 * torch.randn(1, 8, 3, 16).expand(200, -1, -1, -1)  # votes near 30, a few hundredths apart
+    activation = u.norm(dim=2)
+    exact = Votes(u.double(), weight.double()).moments(activation.double())[2]
+    torch.testing.assert_close(FusedVotes(u, weight).moments(activation)[2].double(), exact, rtol=1e-2, atol=0)
+
+
+@every_router
+@both_paths
+def test_fault_18_gradients_flow_through_every_pass(name, votes_type):
+    router = lively(name, 4, 3, 2, 3, votes_type)
+    inputs = children_for(router).requires_grad_(), router.weight
+    assert torch.autograd.gradcheck(lambda u, w: torch.func.functional_call(router, {"weight": w}, u), inputs)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "attention", "em", "inverted"])
+def test_fault_18_detaching_keeps_outputs_and_changes_gradients(name):
+    routers = lively(name), lively(name, detach=True), lively(name, detach=True, votes_type=Votes)
+    u = children_for(routers[0])
+    whole, detached, plain = (router(u) for router in routers)
+    grads = [
+        torch.autograd.grad(o.pose.sin().sum(), r.weight)[0]
+        for o, r in zip((whole, detached, plain), routers, strict=True)
+    ]
+    torch.testing.assert_close(whole, detached)
+    torch.testing.assert_close(grads[1], grads[2])
+    assert not torch.allclose(grads[0], grads[1], atol=1e-4)
+
+
+def test_the_zero_logit_takes_one_share():
+    router = lively("none", zero_logit=True)
+    u = children_for(router)
+    torch.testing.assert_close(router(u).pose, squash(torch.einsum("bik,ikjd->bjd", u, router.weight) / 4))
+
+
+def test_shared_weights_make_positions_interchangeable():
+    router = lively("dynamic", children=6, types=2, shared_weights=True)
+    u = children_for(router)
+    assert router.weight.shape == (2, 3, 3, 4)
+    torch.testing.assert_close(router(u.roll(2, dims=1)), router(u))
+    assert not torch.allclose(router(u.roll(1, dims=1)).pose, router(u).pose)
+
+
+@every_router
+def test_routers_stay_in_float32_under_autocast(name):
+    router = capsbench.make_router(name, 12, 3)
+    u = squash(torch.randn(2, 12, 8)).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = router(u)
+    torch.testing.assert_close(out, router(u.float()))
+
+
+@pytest.mark.parametrize("name", ["dynamic", "em"])
+def test_the_fused_pass_compiles_into_one_graph(name):
+    router = lively(name)
+    u = children_for(router).requires_grad_()
+    outs = router(u), torch.compile(router, backend="aot_eager", fullgraph=True)(u)
+    torch.testing.assert_close(*([*out, *torch.autograd.grad(out.presence.sum(), [u, router.weight])] for out in outs))
+
+
+@pytest.mark.parametrize("name", ["dynamic", "attention", "em", "self"])
+def test_the_tuned_path_never_holds_the_votes(name):
+    from capsbench.training.device import peak_bytes
+
+    router, u = capsbench.make_router(name, 512, 40), squash(torch.randn(128, 512, 8)).requires_grad_()
+    votes = 4 * 128 * 512 * 40 * 16
+    assert peak_bytes(lambda: router(u).presence.sum().backward(), CPU) < votes / 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "dinamic"}, "Did you mean 'dynamic'"),
+        ({"name": "none", "iterations": 3}, "no option 'iterations'"),
+        ({"name": "em", "iterations": 0}, "iterations cannot be 0"),
+        ({"name": "em", "iterations": True}, "not a switch"),
+        ({"name": "em", "types": 5}, "multiple of types"),
+    ],
+)
+def test_make_router_names_what_is_wrong(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        capsbench.make_router(arguments.pop("name"), children=12, parents=3, **arguments)

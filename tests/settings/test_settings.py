@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+
+from capsbench.errors import UserError
+from capsbench.matrix.planning import resolve_study
+from capsbench.runs.resolve import resolve
+from capsbench.settings.schema import Settings
+from capsbench.settings.study import load_study, shipped_studies
+
+STUDY = '# Étude\nrouters = ["none", "dynamic"]\ndataset = "digits"\nseeds = 2\nrecon-weight = [0, 1e-2]\n[options]\niterations = [1, 3]\n'
+
+
+def cells(study, **overrides):
+    plan = resolve_study(load_study(study, overrides), bf16=False)
+    for row in plan.rows:
+        row.settings = row.settings.model_copy(update={"data_hash": row.settings.dataset})
+    return plan.cells()
+
+
+def test_a_name_hashes_what_shapes_the_numbers_and_nothing_else():
+    plain = resolve({}).run_id
+    assert resolve({"router": "Dynamic", "lr": 1e-3, "options.iterations": "3", "epochs": 30}).run_id == plain
+    assert Settings(data_path="/elsewhere", dataset="renamed").run_id == plain
+    assert len({plain, resolve({}, bf16=True).run_id, Settings(data_hash="other").run_id}) == 3
+    assert resolve({"path": "plain"}, bf16=True).precision == "float32"
+
+    class Later(Settings):
+        added: int = 7
+
+    assert Later().run_id == plain != Later(added=8).run_id
+
+
+def test_epochs_replace_a_presets_steps_and_max_steps_caps_them():
+    assert resolve({"preset": "quick", "epochs": 2}).max_steps is None
+    assert (resolve({"max_steps": 9}).epochs, resolve({"dataset": "affnist-synth"}).epochs) == (30, 10)
+
+
+def test_the_shipped_studies():
+    sizes = {"affine": 80, "iterations": 135, "learning-rate": 48, "main": 80, "main-offline": 80}
+    assert {name: len(cells(name)) for name in shipped_studies()} == sizes | {"reconstruction": 80, "table1": 12}
+
+
+def test_seeds_go_outermost_and_like_cells_run_once():
+    Path("study.toml").write_text(STUDY)
+    assert [cell.seed for cell in cells("study.toml")] == [0] * 6 + [1] * 6
+    assert len(cells("study.toml", seed=[7], model=["capsnet", "cnn"], decoder=["masked", "unmasked"])) == 3 * 3 + 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_study_saved_on_windows(encoding):
+    Path("clean.toml").write_text(STUDY)
+    Path("windows.toml").write_bytes(STUDY.replace("\n", "\r\n").encode(encoding))
+    assert cells("windows.toml") == cells("clean.toml")
+
+
+def test_paths_in_a_study_start_from_its_file(cli):
+    cli("new-router", "lab/routers/mine")
+    Path("lab/study.toml").write_text("router = 'routers\\mine.py'\ndataset = 'digits'\nseeds = 1")
+    assert cells("lab/study.toml")[0].router_path == str(Path("lab/routers/mine.py").resolve())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ruoter = 'em'", "Unknown key 'ruoter'. Did you mean 'router'"),
+        ("lr = 'fast'", "lr cannot be 'fast'"),
+        ("epochs = true", "epochs cannot be True"),
+        ("epochs = [1, 2.5]", "epochs cannot be 2.5"),
+        ("seeds = 'five'", "seeds cannot be 'five'"),
+        ("router = []", "the axis router is empty"),
+        ("router = 'em'\nrouters = 'none'", "given twice"),
+        ("router = 'none'\niterations = [1, 2]", "no option 'iterations'"),
+        ("[options]\nitertions = 2", "no option 'itertions'"),
+        ("iterations = 'many'", "iterations cannot be 'many'"),
+        ("[grid]\nlr = 1", r"\[\[grid\]\]"),
+        ("seeds = 1\nlr = ", "line 2|end of document"),
+        ("", "empty"),
+        ("seeds = 7000", "112,000 cells, and the limit is 100,000"),
+        ("seeds = 1_000_000_000_000", "at most 100,000 cells"),
+    ],
+)
+def test_what_is_wrong_with_a_study_is_named(text, message):
+    Path("study.toml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        cells("study.toml")

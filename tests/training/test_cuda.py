@@ -1,0 +1,54 @@
+"""The tuned path on a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from capsbench.training.device import configure
+
+from helpers import ROUTERS, same_weights, tiny, training
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CUDA = torch.device("cuda", 0)
+
+
+def finished(warm_up=True, compile=False, **choices):
+    configure(CUDA, deterministic=True)
+    run = training(device=CUDA, max_steps=30, **choices)
+    if warm_up:
+        run.step.warm_up(compile)
+    while not run.finished:
+        run.advance()
+    return run
+
+
+def losses(run):
+    return [loss for _, loss in run.progress.loss_curve]
+
+
+@pytest.mark.parametrize("choices", [*({"router": name} for name in ROUTERS), {"model": "cnn"}, {"backbone": "resnet"}])
+def test_the_graph_trains_like_the_eager_step_and_repeats(choices):
+    graphed, again, eager = (finished(warm_up, precision="bf16", **choices) for warm_up in (True, True, False))
+    assert graphed.step.graphed and same_weights(graphed, again)
+    assert losses(graphed) == pytest.approx(losses(eager), rel=1e-3)
+
+
+@pytest.mark.parametrize("router", ["dynamic", "attention", "em"])
+@pytest.mark.parametrize("compile", [False, True])
+def test_tuned_follows_plain(router, compile):
+    tuned = finished(compile=compile, router=router, precision="bf16")
+    assert tuned.step.graphed and tuned.step.compiled == compile
+    assert losses(tuned) == pytest.approx(losses(finished(router=router, path="plain")), rel=0.05)
+
+
+def test_a_run_records_the_kernels_and_a_router_that_waits_for_the_host_still_trains(cli):
+    flags = ["--device", "cuda", "--no-mlflow", "--json"]
+    execution = json.loads(cli("run", *tiny(), *flags).out)["execution"]
+    assert execution["kernels"] == ["triton"] and execution["cuda_graph"]
+    cli("new-router", "waits")
+    source = Path("waits.py").read_text()
+    Path("waits.py").write_text(source.replace("self.sharpness * pose", "self.sharpness * pose * pose.max().item()"))
+    result = cli("run", *tiny(router="waits.py"), *flags)
+    assert "cannot be captured" in result.err and json.loads(result.out)["status"] == "done"
