@@ -45,9 +45,9 @@ class Subject:
         kind = router_class(self.file.name, self.file.source)
         return kind(shape, check_options(self.file.name, kind, self.options | changes))
 
-    def lively(self, **changes: Any) -> Router:
+    def lively(self, shape: Shape = SHAPE, **changes: Any) -> Router:
         """With parameters away from their start, where routing has a visible effect."""
-        router = self.fresh(**changes).eval()
+        router = self.fresh(shape, **changes).eval()
         with torch.no_grad():
             router.weight.normal_(std=0.3)
             for parameter in router.parameters():
@@ -115,13 +115,13 @@ def gradients(subject: Subject) -> None:
     """Gradients match finite differences in float64"""
     if subject.options.get("detach"):
         raise NotApplicable("The couplings are detached on purpose.")
-    router = subject.lively().double()
+    router = subject.lively(Shape(4, 3, 8, 16, 2)).double()  # small, since a failure is redone number by number
     names, parameters = zip(*router.named_parameters(), strict=True)
 
     def route(u: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         return tuple(torch.func.functional_call(router, dict(zip(names, values, strict=True)), u))
 
-    inputs = (_children(2).double().requires_grad_(), *parameters)
+    inputs = (_children(2, router.shape).double().requires_grad_(), *parameters)
     if not torch.autograd.gradcheck(route, inputs, atol=1e-7, rtol=1e-4, fast_mode=True, raise_exception=False):
         raise Fault("Part of the routing is cut off from the gradient, by detach(), .data or no_grad().")
 

@@ -34,7 +34,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPSBENCH_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("CAPSBENCH_MIRROR", (tmp_path / "no-mirror").as_uri())
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    catalog._load_own.cache_clear()
     torch.manual_seed(0)
 
 
@@ -51,6 +50,7 @@ def cli(monkeypatch, capsys):
 
     def invoke(*arguments, code=0):
         capsys.readouterr()
+        catalog._load_own.cache_clear()  # as in a new process
         monkeypatch.setattr(sys, "argv", ["capsbench", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
             main()

@@ -1,5 +1,6 @@
 """The command line. It parses and prints; each command imports what it needs, so `--help` is quick."""
 
+import io
 import sys
 
 import typer
@@ -36,6 +37,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # the tables hold ± and −, whatever the locale
     try:
         app(prog_name="capsbench")
     except (UserError, OSError) as error:

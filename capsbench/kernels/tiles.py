@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 CPU_TILE = 2**19  # votes a thread: smaller tiles cost more in calls than they gain in cache
-ACCELERATOR_TILE = 2**25
+ACCELERATOR_TILE = 2**24
 LEAST_LOGIT = -50.0  # below this, couplings turn into denormals, which are slow on a CPU
 
 

@@ -48,8 +48,7 @@ def protocol_note(cells: Sequence[Cell]) -> str:
 
 
 def reconstruction_table(cells: Sequence[Cell]) -> Table:
-    decoding = [cell for cell in cells if cell.done and cell.settings.has_decoder]
-    table = by_dataset("reconstruction", "Reconstruction error", decoding, reconstruction_error)
+    table = by_dataset("reconstruction", "Reconstruction error", cells, reconstruction_error)
     table.notes = ["Mean squared error for each test pixel in [0, 1], decoded from the predicted class."]
     return table
 

@@ -81,7 +81,7 @@ def _charts(cells: Sequence[Cell]) -> Iterator[Chart]:
     yield Chart("accuracy", "Each seed, and the mean", "", ACCURACY, lambda c, r: [(c.arm, _accuracy(r))], "strip")
     for name in sorted({machine(record) for cell in cells for record in cell.done}):
         title = f"Accuracy and speed on {name}"
-        yield Chart(f"throughput-{slug(name)}", title, "Training images a second", ACCURACY, speeds_on(name), "scatter")
+        yield Chart(f"throughput-{slug(name)}", title, "Training images/s", ACCURACY, speeds_on(name), "scatter")
     yield Chart("loss", "Learning curves, mean ± sd", "Step", "Training loss", lambda _, r: r.loss_curve, "line")
     yield Chart("validation", "Learning curves, mean ± sd", "Epoch", "Validation accuracy (%)", validation, "line")
     yield Chart("rotation", "Rotated test images, mean ± sd", "Angle (degrees)", "Accuracy (%)", rotation, "line")
@@ -107,7 +107,7 @@ def _draw(chart: Chart, frame: pd.DataFrame, palette: dict[str, str], first: Cel
     columns, rows = min(4, len(panels)), math.ceil(len(panels) / 4)
     figure = Figure(figsize=(max(6.5, 3.1 * columns), 0.9 + 3 * rows), layout="constrained")
     small = ", a small network" if first.settings.preset == "quick" else ""
-    figure.suptitle(f"{chart.title}\n{first.protocol}{small}", fontsize="medium")
+    figure.suptitle(f"{chart.title}\nProtocol: {first.protocol}{small}", fontsize="medium")
     # One router with several sets of options keeps its colour, and changes its dashes.
     dashes = {
         arm: DASHES[list(palette.values())[:n].count(c) % len(DASHES)] for n, (arm, c) in enumerate(palette.items())
@@ -131,10 +131,9 @@ def _plot(kind: str, axes: Axes, panel: pd.DataFrame, palette: dict[str, str], d
             sns.lineplot(line, errorbar="sd", linestyle=dashes[str(arm)], **common)
     elif kind == "scatter":
         sns.scatterplot(panel, s=70, **common)
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, 1.1 * panel.x.max())
     else:
         sns.stripplot(panel, jitter=False, size=6, alpha=0.7, **common)
-        joined = {"linestyle": "none", "marker": "_", "markersize": 24} if kind == "strip" else {"marker": ""}
-        sns.pointplot(panel, errorbar=None, linewidth=1.5, **joined, **common)
+        sns.pointplot(panel, errorbar=None, linewidth=2, linestyle="none", marker="_", markersize=24, **common)
         if kind == "strip":
             axes.set_xticks(axes.get_xticks(), panel.x.unique(), rotation=30, ha="right")

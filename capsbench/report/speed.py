@@ -1,13 +1,13 @@
 """The tables of cost: from runs, and from `capsbench bench`. Hardware is never pooled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
 from capsbench.records.bench import Bench, Measurement, Timing
 from capsbench.records.schema import Record
 from capsbench.report.cells import Cell, metrics_of
-from capsbench.report.table import BLANK, Entry, Table, by_cell, slug, summary
+from capsbench.report.table import BLANK, Entry, Table, by_cell, by_dataset, slug, summary
 
 
 def machine(record: Record) -> str:
@@ -23,22 +23,26 @@ def had_device_alone(record: Record) -> bool:
 
 
 def cost_tables(cells: Sequence[Cell]) -> list[Table]:
-    def speed(name: str, cell: Cell) -> Entry:
-        entry = summary(cell, lambda r: getattr(metrics_of(r), name) if had_device_alone(r) else None, 1, 0, full=True)
-        return entry if entry.n else entry._replace(text="shared device")
+    def speed(name: str) -> Callable[[Cell], Entry]:
+        def read(record: Record) -> float | None:
+            return getattr(metrics_of(record), name) if had_device_alone(record) else None
 
+        return lambda cell: summary(cell, read, scale=1, digits=0, full=True)
+
+    training = speed("train_images_per_second")
     columns = {
-        "Training (images/s)": lambda cell: speed("train_images_per_second", cell),
-        "Inference (images/s)": lambda cell: speed("inference_images_per_second", cell),
+        "Training (images/s)": training,
+        "Inference (images/s)": speed("inference_images_per_second"),
         "Peak memory (MB)": lambda cell: summary(cell, attrgetter("metrics.peak_memory_bytes"), 1e-6, 0),
         "Parameters": lambda cell: summary(cell, attrgetter("metrics.parameters"), 1, 0),
     }
+    note = "Speeds leave out warm-up, and all runs that shared their device."
     tables = []
     for name in sorted({machine(record) for cell in cells for record in cell.done}):
         here = [replace(c, runs={r.settings.seed: r for r in c.done if machine(r) == name}) for c in cells]
-        table = by_cell(f"cost-{slug(name)}", f"Throughput and cost on {name}", [c for c in here if c.runs], columns)
-        table.notes = ["Speeds leave out warm-up, and runs that shared their device. Memory: the tensors of one step."]
-        tables.append(table)
+        rates = by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", here, training)
+        costs = by_cell(f"cost-{slug(name)}", f"Cost on {name}", [cell for cell in here if cell.runs], columns)
+        tables += [replace(rates, notes=[note]), replace(costs, notes=[f"{note} Memory: the tensors of one step."])]
     return tables
 
 

@@ -6,8 +6,8 @@ from functools import cache
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+import numpy as np
 from scipy import optimize, stats
-from statsmodels.stats.multitest import multipletests
 
 ALPHA, POWER, LEAST_PAIRS = 0.05, 0.8, 3
 BETTER, WORSE, SAME = "better", "worse", "no detectable difference"
@@ -31,14 +31,20 @@ def judge(family: Sequence[Sequence[float]], resolution: float) -> list[Verdict]
     errors = [max(stdev(differences), resolution) / math.sqrt(len(differences)) for differences in family]
     freedoms = [len(differences) - 1 for differences in family]
     p_values = 2 * stats.t.sf([abs(mean) / error for mean, error in zip(means, errors, strict=True)], freedoms)
-    adjusted = multipletests(p_values, method="holm")[1] if family else []
     verdicts = []
-    for mean, error, freedom, p in zip(means, errors, freedoms, adjusted, strict=True):
+    for mean, error, freedom, p in zip(means, errors, freedoms, holm(p_values), strict=True):
         reach = _critical(freedom, ALPHA) * error
         word = SAME if p >= ALPHA else BETTER if mean > 0 else WORSE
         detectable = _detectable_t(freedom, ALPHA / len(family)) * error
         verdicts.append(Verdict(word, mean, (mean - reach, mean + reach), float(p), detectable))
     return verdicts
+
+
+def holm(p_values: np.ndarray) -> np.ndarray:
+    """statsmodels has this too, but collects the garbage of the whole process at each call."""
+    order = p_values.argsort()
+    stepped = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return stepped.clip(max=1)[order.argsort()]
 
 
 def sampling_error(accuracy: float, images: int) -> float:

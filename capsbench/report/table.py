@@ -53,12 +53,13 @@ def summary(
 
 
 def by_dataset(name: str, title: str, cells: Sequence[Cell], entry: Callable[[Cell], Entry]) -> Table:
-    """Routers down, data sets across."""
-    datasets = sorted({cell.dataset for cell in cells}, key=dataset_order)
+    """Routers down, data sets across, without the rows and columns that would be blank."""
+    filled = {cell: found for cell in cells if (found := entry(cell)).text != BLANK}
+    datasets = sorted({cell.dataset for cell in filled}, key=dataset_order)
     rows = []
     for (protocol, arm), members in group(cells, lambda cell: (cell.protocol, cell.arm)).items():
-        entries = {cell.dataset: entry(cell) for cell in members}
-        rows.append([Entry(protocol), Entry(arm), *(entries.get(dataset, Entry(BLANK)) for dataset in datasets)])
+        if entries := {cell.dataset: filled[cell] for cell in members if cell in filled}:
+            rows.append([Entry(protocol), Entry(arm), *(entries.get(dataset, Entry(BLANK)) for dataset in datasets)])
     return _without_constant_protocol(Table(name, title, ["Protocol", "Router", *datasets], rows, labels=2))
 
 

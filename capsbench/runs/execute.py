@@ -81,6 +81,7 @@ def execute(
         for draft in folder.path.glob(".*.part"):  # left by a killed process
             draft.unlink()
         record, state = load_checkpoint(folder) or (new_record(settings), None)
+        record.settings = settings  # the same but for its paths, which may have moved since the checkpoint
         try:
             _train(record, state, folder, place, stop, observe)
             record.status = "done"

@@ -37,7 +37,6 @@ def finish(training: Training, record: Record, folder: RunFolder, peak_memory: i
     # Distorted or overlapped copies of one digit are not independent trials.
     record.data.independent_test_images = min(len(test.labels), len(splits.dataset.test.labels))
 
-    folder.record.unlink(missing_ok=True)  # with --force, the old result has stood until now
     record.weights_sha256 = save_tensors(folder.weights, training.network.state_dict())
     guesses = predicted(test.presence, test.labels.shape[1])
     save_tensors(folder.predictions, {"label": test.labels, "prediction": guesses, "presence": test.presence})

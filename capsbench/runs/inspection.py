@@ -51,7 +51,7 @@ def _figure(title: str, width: float, height: float) -> Figure:
 def _show_grid(axes: Axes, grid: Tensor, rows: list[str], columns: list[str]) -> None:
     """[rows, columns, C, H, W] as one labelled picture."""
     framed = torch.nn.functional.pad(grid.cpu().expand(-1, -1, 3, -1, -1), (1, 1, 1, 1), value=1)
-    axes.imshow(framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1))
+    axes.imshow(framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy())
     axes.set_yticks((np.arange(len(rows)) + 0.5) * framed.shape[3], rows)
     axes.set_xticks((np.arange(len(columns)) + 0.5) * framed.shape[4], columns)
     axes.grid(False)
@@ -96,9 +96,9 @@ def _couplings(images: Tensor, c: Tensor, types: int, classes: list[str]) -> Fig
     figure = _figure("Couplings of the last pass, by position and class", 2.5 + parents, 1.5 + len(images))
     grid = figure.subplots(len(images), 1 + parents, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, image, maps in zip(grid, images, by_position, strict=True):
-        row[0].imshow(image.expand(3, -1, -1).permute(1, 2, 0))
+        row[0].imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy())
         for axes, values in zip(row[1:], maps.T, strict=True):
-            shown = axes.imshow(values.reshape(height, -1), cmap="RdBu_r", vmin=1 - reach, vmax=1 + reach)
+            shown = axes.imshow(values.reshape(height, -1).numpy(), cmap="RdBu_r", vmin=1 - reach, vmax=1 + reach)
     for axes, name in zip(grid[0], ["input", *classes], strict=False):
         axes.set_title(name[:12], fontsize=10)
     figure.colorbar(shown, ax=grid, label="Mean coupling, as a multiple of uniform")

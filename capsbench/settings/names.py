@@ -1,6 +1,7 @@
 """The built-in routers and data sets, and how users may spell them."""
 
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,7 @@ BASELINE = "none"  # the router that a report compares the others with, unless t
 DATASETS = ("mnist", "affnist", "affnist-synth", "fashion-mnist", "cifar10", "multimnist", "digits")
 
 
+@cache
 def builtin_routers() -> dict[str, Path]:
     # A checkout that shadows an installed copy has no `capsbench.variants`, only the folder beside it.
     spec = find_spec("capsbench.variants")

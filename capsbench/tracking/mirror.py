@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 from capsbench.console import progress_bar, say
 from capsbench.errors import UserError, describe
@@ -70,9 +71,10 @@ class Mirror:
 
     @contextmanager
     def _store(self) -> Iterator[tuple["MlflowClient", str]]:
-        with FileLock(self.results_dir / "mlflow.lock", timeout=LOCK_SECONDS):
+        uri = server_uri()
+        home = user_cache_path("capsbench") if uri else self.results_dir  # a server may mirror a read-only folder
+        with FileLock(home / "mlflow.lock", timeout=LOCK_SECONDS):
             if self._opened is None:
-                uri = server_uri()
                 client = connect(uri) if uri else open_local(self.results_dir)
                 self._opened = (client, find_experiment(client, None if uri else artifact_uri(self.results_dir)))
             yield self._opened

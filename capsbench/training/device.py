@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
@@ -45,6 +46,8 @@ def configure(device: torch.device, deterministic: bool = False) -> None:
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device)
+        for expected in ("This instance was constructed with capturable=True", "Synchronization debug mode"):
+            warnings.filterwarnings("ignore", expected)  # both come from rehearsing a step before its capture
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = not deterministic
         torch.use_deterministic_algorithms(deterministic)

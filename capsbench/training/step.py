@@ -101,7 +101,7 @@ class Step:
 
     def _compile(self, rewind: Callable[[], None]) -> None:
         try:
-            torch.compiler.reset()  # earlier runs' variants would count against the limit of recompilations
+            torch.compiler.config.recompile_limit = 256  # each kind of run in this process is one variant
             self.objective = torch.compile(self._objective, dynamic=False)
             self.run_eagerly()
             self.compiled = True

@@ -8,7 +8,14 @@ from capsbench.runs.resolve import resolve
 from capsbench.settings.schema import Settings
 from capsbench.settings.study import load_study, shipped_studies
 
-STUDY = '# Étude\nrouters = ["none", "dynamic"]\ndataset = "digits"\nseeds = 2\nrecon-weight = [0, 1e-2]\n[options]\niterations = [1, 3]\n'
+STUDY = """# Étude
+routers = ["none", "dynamic"]
+dataset = "digits"
+seeds = 2
+recon-weight = [0, 1e-2]
+[options]
+iterations = [1, 3]
+"""
 
 
 def cells(study, **overrides):

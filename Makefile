@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint published
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(VENV)/.installed
+	$(BIN)/capsbench matrix --dataset digits --preset quick --seeds 1
+	$(BIN)/capsbench report --dataset digits
+
+test: $(VENV)/.installed
+	$(BIN)/pytest --numprocesses 2
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+published: $(VENV)/.installed
+	$(BIN)/capsbench report --results-dir results/published --out results/published/report

@@ -1,0 +1,159 @@
+import csv
+import io
+import json
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from capsbench.records.results import Results, read_results
+from capsbench.report.build import build_report
+from capsbench.report.formats import to_markdown
+
+from helpers import RUNS, browser_page, fake_record, records, store, tiny
+
+GOLDEN = Path(__file__).with_name("golden.md")
+NASTY = "=a_b & 5% <i>x</i> | [red]$y$ #1 \\z"
+
+
+def sample():
+    """Invented runs that fill every table."""
+    made = []
+    for seed, wobble in enumerate((0, 0.002, -0.001)):
+        for router, accuracy in (("none", 0.7), ("dynamic", 0.7 + wobble), ("attention", 0.78 - wobble)):
+            made.append(fake_record(accuracy + seed / 100, router=router, dataset="cifar10", seed=seed))
+        made.append(fake_record(0.6, status="diverged" if seed else "done", router="em", dataset="cifar10", seed=seed))
+        made.append(fake_record(0.69 + wobble, dataset="cifar10", seed=seed, **{"options.iterations": 1}))
+        made.append(fake_record(0.88 + wobble, dataset="affnist-synth", seed=seed, affine=0.8 if seed else None))
+        made.append(fake_record(0.9975 + wobble / 20, preset="paper", seed=seed, hardware={"name": "B"}))
+    made.append(fake_record(0.9932, preset="paper", recon_weight=0, hardware={"name": "B", "shared": True}))
+    made.append(fake_record(0.75, model="cnn", dataset="cifar10"))
+    return [*made, fake_record(0.3, dataset="cifar10", max_steps=10)]
+
+
+def tables(made, **options):
+    report = build_report(made if isinstance(made, Results) else Results(made), **options)
+    return {table.name: [[entry.text for entry in row] for row in table.rows] for table in report.tables}
+
+
+def test_the_tables_are_the_golden_ones_in_any_order_of_records():
+    assert to_markdown(build_report(Results(sample()))) == GOLDEN.read_text(encoding="utf-8")
+    assert tables(sample()) == tables(sample()[::-1])
+
+
+def test_fault_21_an_error_rate_is_the_share_of_wrong_images():
+    claims = {row[0]: row[2:4] for row in tables([fake_record(9932 / 10_000, preset="paper")])["claims"]}
+    assert claims["MNIST, 3 passes, decoder"] == ["0.68 (n=1)", "inconclusive"]
+
+
+def test_only_the_stated_protocol_counts_for_a_claim():
+    others = [{"preset": "quick"}, {"preset": "paper", "max_steps": 100}, {"dataset": "affnist-synth", "affine": 0.8}]
+    found = tables([fake_record(seed=seed, **choices) for choices in others for seed in range(3)])
+    assert {row[2] for row in found["claims"]} == {"not run"}
+    assert "accuracy-paper" not in found and "accuracy-paper-max-steps-100" in found
+
+
+def test_seven_seeds_make_one_ensemble():
+    store([fake_record(preset="paper", dataset="cifar10", seed=seed) for seed in range(7)])
+    for number, folder in enumerate(RUNS.iterdir()):
+        presence = np.array([[0.6, 0.5], [0.5, 0.4]] if number else [[0, 0.9], [0.5, 0.4]])  # one is sure, and right
+        save_file({"presence": presence, "label": np.array([[1], [1]])}, folder / "predictions.safetensors")
+    assert ["50.00 (n=1)", "inconclusive"] in [row[2:4] for row in tables(read_results(RUNS))["claims"]]
+
+
+def test_fault_16_select_goes_by_validation_accuracy_on_shared_seeds():
+    made = [fake_record(0.99, 0.5, lr=0.1), fake_record(0.99, 1.0, lr=0.1, seed=1), fake_record(0.6, 0.6, lr=0.01)]
+    made.append(fake_record(status="diverged", lr=1.0))
+    assert tables(made, selected="lr")["accuracy-standard-best-lr"] == [["dynamic", "60.00 (n=1), lr=0.01 (of 3)"]]
+    assert "chosen for each data set" in to_markdown(build_report(Results(made), "lr"))
+
+
+def test_a_router_is_compared_with_the_baseline_that_shares_its_options():
+    shared = {"options.shared_weights": True}
+    made = [fake_record(router=router, **options) for router in ("none", "em") for options in ({}, shared)]
+    assert [row[1:3] for row in tables(made)["verdicts-standard"]] == [
+        ["none (shared_weights=true)", "none"],
+        ["em", "none"],
+        ["em (shared_weights=true)", "none (shared_weights=true)"],
+    ]
+
+
+def test_two_data_sets_of_one_name_are_not_pooled():
+    first, second = fake_record(name="pets/"), fake_record(name="other/", seed=1)
+    second.settings = second.settings.model_copy(update={"dataset": "pets/"})
+    second.settings = second.settings.model_copy(update={"data_hash": "123456"})
+    assert tables([first, second])["accuracy-standard"] == [["dynamic", "90.00 (n=1)", "90.00 (n=1)"]]
+
+
+def test_the_command_for_a_missing_cell_fills_it(cli):
+    cli("run", *tiny(router="em", epochs=1, flip=True), "--iterations", 2, "--no-mlflow")
+    cli("run", *tiny(router="none", epochs=1, flip=True, seed=1), "--no-mlflow")
+    command = next(command for what, command in tables(records())["not-run"] if what.startswith("em"))
+    cli(*shlex.split(command)[1:], "--no-mlflow", "--device", "cpu")
+    assert not any(what.startswith("em") for what, _ in tables(read_results(RUNS))["not-run"])
+
+
+def test_damaged_and_newer_records_are_named_and_left_out(cli):
+    store([fake_record(seed=seed) for seed in range(5)])
+    cut, newer, hollow, listed, _ = sorted(RUNS.glob("*/record.json"))
+    cut.write_text(cut.read_text()[:99])
+    newer.write_text(json.dumps({"format_version": 2}))
+    hollow.write_text(json.dumps(json.loads(hollow.read_text()) | {"metrics": None}))
+    listed.write_text("[]")
+    for format in ("terminal", "markdown", "csv", "latex", "json"):
+        out = cli("report", "--format", format).out
+        assert (
+            "(n=1)" in out and "Upgrade capsbench" in out and all(p.parent.name in out for p in (cut, hollow, listed))
+        )
+
+
+def test_names_stay_text(cli):
+    store([fake_record(name=NASTY, router=router, seed=seed) for router in ("none", "em") for seed in range(3)])
+    assert NASTY in cli("report").out
+    assert json.loads(cli("report", "--format", "json").out)["tables"][0]["columns"][1] == NASTY
+    rows = list(csv.DictReader(io.StringIO(cli("report", "--format", "csv").out)))
+    assert (rows[0]["column"], rows[0]["value"], rows[0]["n"]) == (f"'{NASTY}", "90.0", "3")
+    assert not any(text.startswith("=") for row in rows for text in row.values())
+
+    from markdown_it import MarkdownIt
+
+    html = MarkdownIt("commonmark").enable("table").render(cli("report", "--format", "markdown").out)
+    assert "<th>=a_b &amp; 5% &lt;i&gt;x&lt;/i&gt; | [red]$y$ #1 \\z</th>" in html
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    from capsbench.report.folder import write_report
+
+    report = build_report(Results([*sample(), fake_record(name=NASTY)], problems=["<b>broken</b>_record"]))
+    return write_report(report, tmp_path_factory.mktemp("report"), "capsbench reproduce").parent
+
+
+def test_the_folder_holds_every_format_and_figure(folder):
+    kinds = {path.name.partition("-")[0] for path in folder.glob("*.png")}
+    assert kinds == {"accuracy", "throughput", "loss", "validation", "rotation", "decoder", "iterations"}
+    assert {path.stem for path in folder.glob("*.png")} == {path.stem for path in folder.glob("*.pdf")} - {"report"}
+    assert all((folder / f"report.{suffix}").stat().st_size for suffix in ("md", "csv", "tex", "json"))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles(folder):
+    done = subprocess.run(["pdflatex", "-halt-on-error", folder / "report.tex"], capture_output=True, text=True)
+    assert done.returncode == 0 and Path("report.pdf").exists(), done.stdout[-2000:]
+
+
+def test_the_page_stands_alone_opens_with_findings_and_leads_to_runs(folder):
+    shutil.copy(folder / "index.html", "alone.html")
+    with browser_page() as page:
+        page.goto(Path("alone.html").resolve().as_uri())
+        assert page.locator("h2").first.inner_text() == "Findings" and "Better: attention" in page.inner_text("ul")
+        assert page.evaluate("document.images.length > 0 && [...document.images].every(i => i.naturalWidth)")
+        assert page.get_by_role("columnheader", name=NASTY).count() and not page.locator("i, b").count()
+        page.get_by_role("link", name="71.00 ± 1.00 (n=3)").first.click()
+        shown = page.locator(".runs:visible").inner_text()
+    assert f"capsbench reproduce {fake_record(router='none', dataset='cifar10').run_id}" in shown
+    assert "capsbench matrix --router none --dataset cifar10 --preset standard --seed 0,1,2" in shown

@@ -1,0 +1,44 @@
+"""The examples in the docs, as typed."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from capsbench.settings.study import load_study
+
+from helpers import ROOT
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"), [("routers.md", r"attract@\w+ \(scale=4\)"), ("data.md", r"\['rectangle'\]")]
+)
+def test_the_examples_run(page, expected):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    out = ""
+    for language, code in blocks(page):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        elif shell := {"bash": ["bash", "-ec"], "python": [sys.executable, "-c"]}.get(language):
+            done = subprocess.run([*shell, code], env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, (code, done.stdout, done.stderr)
+            out += done.stdout
+    assert re.search(expected, out)
+
+
+def test_the_example_study_loads():
+    Path("study.toml").write_text(next(code for language, code in blocks("clusters.md") if language == "toml"))
+    assert [grid.get("lr") for grid in load_study("study.toml", {})] == [[1e-3, 3e-3], None]
+
+
+def test_links_lead_to_files():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)

@@ -1,0 +1,46 @@
+"""Installed outside the checkout. The dependencies are borrowed from this environment."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, tiny
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_also_when_a_checkout_shadows_it(origin):
+    shutil.copytree(
+        ROOT, "checkout", ignore=shutil.ignore_patterns(".*", "results", "build", "*.egg-info", "__pycache__")
+    )
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "checkout", "--outdir", "dist")  # by way of the sdist
+        target = next(Path("dist").glob("*.whl"))
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+            run("git", *command, cwd="checkout")
+        target = f"git+{Path('checkout').resolve().as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    python, site = Path("venv/bin/python").absolute(), next(Path("venv/lib").glob("*/site-packages"))
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    assert not (site / "variants").exists() and (site / "capsbench/variants/em.py").exists()
+    if origin == "wheel":
+        run("venv/bin/capsbench", "new-router", "mine")
+        run("venv/bin/capsbench", "matrix", *tiny(router="em,mine.py"), "--seeds", 1, "--no-mlflow")
+        run("venv/bin/capsbench", "report", "--out", "report")
+        assert "mine@" in Path("report/index.html").read_text()
+    else:
+        assert "test accuracy" in run("venv/bin/capsbench", "run", *tiny(), "--no-mlflow")
+        assert "test accuracy" in run(python, "cli.py", "run", *tiny(), "--no-mlflow", cwd="checkout")

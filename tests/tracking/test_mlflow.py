@@ -1,0 +1,132 @@
+import shutil
+import sqlite3
+import uuid
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from capsbench.records.folders import RunFolder
+from capsbench.tracking import content
+from capsbench.tracking.mirror import Mirror
+from capsbench.tracking.store import connect, local_uri, open_local
+from capsbench.tracking.ui import serving
+
+from helpers import RUNS, browser_page, fake_record, finish, free_port, process, records, store, tiny, wait_for
+
+
+def mirrored(uri=None):
+    client = connect(uri or local_uri(RUNS))
+    experiment = client.get_experiment_by_name("capsbench")
+    return client, client.search_runs([experiment.experiment_id]) if experiment else []
+
+
+def test_a_run_is_mirrored_once_also_when_forced_or_moved(cli):
+    cli("run", *tiny(router="em"))
+    cli("run", *tiny(router="em"), "--force")
+    assert "0 needed" in cli("sync").err
+    client, (run,) = mirrored()
+    (record,) = records()
+    assert (run.info.status, run.data.params["router"], run.data.params["iterations"]) == ("FINISHED", "em", "3")
+    assert run.data.metrics["test_accuracy"] == record.metrics.test_accuracy
+    assert [m.step for m in client.get_metric_history(run.info.run_id, "evidence/coupling_entropy")] == [1, 2, 3]
+    assert [m.step for m in client.get_metric_history(run.info.run_id, "loss")] == [1, 2, 3, 4]
+
+    moved = Path("moved 100% ? #é")
+    RUNS.rename(moved)
+    store([fake_record()], moved)
+    assert "1 needed" in cli("sync", "--results-dir", moved).err
+    client, runs = mirrored(local_uri(moved))
+    artifacts = sorted([file.path for file in client.list_artifacts(run.info.run_id)] for run in runs)
+    assert artifacts == [["reconstructions.png", "record.json"], ["record.json"]]
+    assert not RUNS.exists() and not Path("mlruns").exists()
+
+
+def test_curves_grow_as_training_goes_without_double_points(monkeypatch):
+    monkeypatch.setattr("capsbench.tracking.mirror.LIVE_SECONDS", 0)
+    done = fake_record()
+    store([done])
+    folder, mirror = RunFolder(RUNS / done.run_id), Mirror(RUNS)
+    for points in (1, 3, 2):  # a resumed run goes back a little
+        part = {"status": "running", "metrics": None, "evidence": None, "loss_curve": done.loss_curve[:points]}
+        mirror.follow(folder, done.model_copy(update=part))
+    client, (run,) = mirrored()
+    assert run.info.status == "RUNNING" and len(client.get_metric_history(run.info.run_id, "loss")) == 3
+    mirror.follow(folder, done)
+    assert [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "loss")] == done.loss_curve
+
+
+def test_a_deleted_experiment_or_a_broken_store_costs_no_run(cli):
+    store([fake_record()])
+    cli("sync")
+    client, (run,) = mirrored()
+    client.delete_experiment(run.info.experiment_id)
+    cli("sync")
+    assert len(mirrored()[1]) == 1
+    shutil.copytree(RUNS, "broken")
+    Path("broken/mlflow.db").write_text("no database")
+    assert "costs no run" in cli("run", *tiny(), "--results-dir", "broken").err
+    assert "could not be updated" in cli("sync", "--results-dir", "broken", code=1).err
+
+
+def test_a_real_server_gets_the_runs_and_may_go_away(cli, monkeypatch):
+    port = free_port()
+    uri = f"http://127.0.0.1:{port}"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    Path("server").mkdir()
+    open_local(Path("server"))
+    store([fake_record(0.9 + seed / 100, router=router, seed=seed) for router in ("none", "em") for seed in range(3)])
+    with serving(Path("server"), None, port, lambda: None) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        cli("sync")
+        assert cli("report", "--from-mlflow", uri, "--format", "json").out == cli("report", "--format", "json").out
+        assert cli("ui").out.startswith(f"{uri}/#/experiments/")
+        with process("run", *tiny(max_steps=1500)) as started:
+            wait_for(lambda: any(run.info.status == "RUNNING" for run in mirrored(uri)[1]))
+            for part in [*psutil.Process(server.pid).children(recursive=True), server]:
+                part.kill()
+            assert finish(started)[1].count("costs no run") == 1
+    assert {record.status for record in records()} == {"done"} and not (RUNS / "mlflow.db").exists()
+    assert "could not be read" in cli("report", "--from-mlflow", uri, code=1).err
+
+
+def test_a_report_from_mlflow_goes_past_1000_runs(cli):
+    store([fake_record()])
+    cli("sync")
+    with closing(sqlite3.connect(RUNS / "mlflow.db")) as database, database:  # a client would take minutes
+        for seed in range(1, 1050):
+            run = uuid.uuid4().hex
+            database.execute(
+                "INSERT INTO runs (run_uuid, name, status, start_time, lifecycle_stage, artifact_uri, experiment_id) "
+                "SELECT ?, name, status, ?, lifecycle_stage, artifact_uri, experiment_id FROM runs LIMIT 1",
+                (run, seed),
+            )
+            tags = content.tags(fake_record(seed=seed)).items()
+            database.executemany(
+                "INSERT INTO tags (key, value, run_uuid) VALUES (?, ?, ?)", [(*tag, run) for tag in tags]
+            )
+    assert "(n=1050)" in cli("report", "--from-mlflow", local_uri(RUNS)).out
+    assert "no MLflow store" in cli("report", "--from-mlflow", "sqlite:///absent.db", code=1).err
+
+
+def test_the_ui_link_opens_on_the_runs_table():
+    store([fake_record(router="attention")])
+    port = free_port()
+    with browser_page() as page, process("ui", "--port", port) as started:
+        page.goto(started.stdout.readline())
+        page.get_by_role("link", name="attention on mnist (standard, seed 0)").wait_for(timeout=120_000)
+        page.screenshot(path="ui.png")
+        with process("ui", "--port", port) as second:
+            assert "--port" in finish(second, 1)[1]
+        servers = psutil.Process(started.pid).children(recursive=True)
+        listening = {c.laddr.ip for server in servers for c in server.net_connections() if c.status == "LISTEN"}
+        started.terminate()
+        finish(started)
+    assert listening == {"127.0.0.1"}
+    wait_for(lambda: not any(s.is_running() and s.status() != psutil.STATUS_ZOMBIE for s in servers), 60)
+
+
+@pytest.mark.parametrize("command", ["sync", "ui", "report"])
+def test_an_empty_folder_says_how_to_get_a_first_run(cli, command):
+    assert "capsbench run --router" in cli(command, *(["--port", free_port()] * (command == "ui")), code=1).err
