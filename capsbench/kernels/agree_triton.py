@@ -22,19 +22,19 @@ from capsbench.kernels.triton_common import (
     store_tile,
 )
 
-COLUMNS = 64  # of u in a tile
+IMAGES, COLUMNS = 64, 64  # of u in a tile; a Hopper warp group multiplies 64 rows at once
 
 
 def forward(inputs: list[Tensor], zero_logit: bool, bf16: bool) -> tuple[Tensor, Tensor]:
     u, weight, q = inputs
-    launch, normaliser = Launcher(u, weight, COLUMNS // u.shape[2], bf16), u.new_empty(u.shape[:2])
+    launch, normaliser = Launcher(u, weight, IMAGES, COLUMNS // u.shape[2], bf16), u.new_empty(u.shape[:2])
     launch.by_child(_normaliser, *inputs, normaliser, ZERO_LOGIT=zero_logit)
     return launch.by_parent(_parent_sums, q, *inputs, normaliser, q, normaliser, BACKWARD=False), normaliser
 
 
 def backward(inputs: list[Tensor], normaliser: Tensor, grad: Tensor, bf16: bool, detach: bool) -> list[Tensor]:
     u, weight, q = inputs
-    launch = Launcher(u, weight, COLUMNS // u.shape[2], bf16)
+    launch = Launcher(u, weight, IMAGES, COLUMNS // u.shape[2], bf16)
     d_u, d_weight, mean_gain = map(torch.empty_like, (u, weight, normaliser))
     known = (*inputs, normaliser, grad, mean_gain)
     launch.by_child(_child_grads, d_u, *known, DETACH=detach)  # also fills mean_gain, sum_j c_ij A_ij
@@ -54,20 +54,10 @@ def _weight_tile(
 
 @triton.jit
 def _normaliser(
-    U: tensor,
-    W: tensor,
-    Q: tensor,
-    Z: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    U: tensor, W: tensor, Q: tensor, Z: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     ZERO_LOGIT: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     images, tile = child_program(B, ROWS)
     u = load_tile(U, images, tile, B, N * K, TILE * K)
     top, total = start_softmax(ROWS, TILE, ZERO_LOGIT)
@@ -80,24 +70,10 @@ def _normaliser(
 
 @triton.jit
 def _parent_sums(
-    Out: tensor,
-    U: tensor,
-    W: tensor,
-    Q: tensor,
-    Z: tensor,
-    G: tensor,
-    MeanGain: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
-    BACKWARD: constexpr,
-    STEPS: constexpr,
-) -> None:
+    Out: tensor, U: tensor, W: tensor, Q: tensor, Z: tensor, G: tensor, MeanGain: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
+    BACKWARD: constexpr, STEPS: constexpr,
+) -> None:  # fmt: skip
     """`sum_i c_ij V_ij`; or, backward, `dq_j = sum_i L_ij V_ij`."""
     images, j, group = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
     q, g = load_tile(Q, images, j, B, J * D, D), load_tile(G, images, j, B, J * D, D)
@@ -115,23 +91,10 @@ def _parent_sums(
 
 @triton.jit
 def _child_grads(
-    DU: tensor,
-    U: tensor,
-    W: tensor,
-    Q: tensor,
-    Z: tensor,
-    G: tensor,
-    MeanGain: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    DU: tensor, U: tensor, W: tensor, Q: tensor, Z: tensor, G: tensor, MeanGain: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     DETACH: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """`du_i = sum_j c_ij W_ij g_j + L_ij W_ij q_j`, with L's mean taken off after the loop."""
     images, tile = child_program(B, ROWS)
     u, normaliser = load_tile(U, images, tile, B, N * K, TILE * K), load_tile(Z, images, tile, B, N, TILE)
@@ -155,23 +118,10 @@ def _child_grads(
 
 @triton.jit
 def _weight_grad(
-    DW: tensor,
-    U: tensor,
-    W: tensor,
-    Q: tensor,
-    Z: tensor,
-    G: tensor,
-    MeanGain: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    DW: tensor, U: tensor, W: tensor, Q: tensor, Z: tensor, G: tensor, MeanGain: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     DETACH: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """`dW_ij = sum over images of u_i (c_ij g_j + L_ij q_j)`."""
     tile, j = tl.program_id(0), tl.program_id(1)
     offsets, inside = _weight_tile(tile, j, N, K, J, D, TILE)

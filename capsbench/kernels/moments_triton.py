@@ -23,20 +23,19 @@ from capsbench.kernels.triton_common import (
     store_tile,
 )
 
-CHILDREN = 4  # in a tile
-Triple = tuple[tensor, tensor, tensor]
+IMAGES, CHILDREN = 32, 4  # in a tile; with 64 images, the backward kernels run out of registers
 
 
 def forward(inputs: list[Tensor], zero_logit: bool, bf16: bool) -> tuple[Tensor, Tensor]:
     u, weight, parents, activation = inputs
-    launch, normaliser = Launcher(u, weight, CHILDREN, bf16), torch.empty_like(activation)
+    launch, normaliser = Launcher(u, weight, IMAGES, CHILDREN, bf16), torch.empty_like(activation)
     launch.by_child(_normaliser, u, weight, parents, normaliser, ZERO_LOGIT=zero_logit)
     return launch.by_parent(_parent_sums, parents, *inputs, normaliser), normaliser
 
 
 def backward(inputs: list[Tensor], normaliser: Tensor, grad: Tensor, bf16: bool, detach: bool) -> list[Tensor]:
     u, weight, parents, activation = inputs
-    launch = Launcher(u, weight, CHILDREN, bf16)
+    launch = Launcher(u, weight, IMAGES, CHILDREN, bf16)
     d_u, d_weight, d_activation = map(torch.empty_like, (u, weight, activation))
     known = (*inputs, normaliser, grad, d_activation)
     launch.by_child(_child_grads, d_u, *known, DETACH=detach)  # also fills d_activation
@@ -57,7 +56,7 @@ def _weight_tile(
 @triton.jit
 def _load_parent(
     Packed: tensor, images: tensor, j: tensor, B: tensor, J: constexpr, D: constexpr, TILE: constexpr
-) -> Triple:
+) -> tuple[tensor, tensor, tensor]:
     """From [B, J, 2D + 1]: two vectors, repeated for each child of a tile, and a number [ROWS, 1]."""
     start, inside = Packed + (images[:, None] * J + j) * (2 * D + 1), images[:, None] < B
     vector = start + tl.arange(0, TILE * D)[None, :] % D
@@ -66,17 +65,9 @@ def _load_parent(
 
 @triton.jit
 def _store_parent(
-    Packed: tensor,
-    first: tensor,
-    second: tensor,
-    number: tensor,
-    images: tensor,
-    B: tensor,
-    J: constexpr,
-    D: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
-) -> None:
+    Packed: tensor, first: tensor, second: tensor, number: tensor, images: tensor, B: tensor,
+    J: constexpr, D: constexpr, ROWS: constexpr, TILE: constexpr,
+) -> None:  # fmt: skip
     """Sums over the children of a tile, into this program's part of [groups, B, J, 2D + 1]."""
     start = Packed + ((tl.program_id(2) * B + images[:, None]) * J + tl.program_id(1)) * (2 * D + 1)
     vector, inside = start + tl.arange(0, D)[None, :], images[:, None] < B
@@ -86,7 +77,7 @@ def _store_parent(
 
 
 @triton.jit
-def _errors(u: tensor, w: tensor, parent: Triple, BF16: constexpr, TILE: constexpr) -> tuple[tensor, tensor]:
+def _errors(u: tensor, w: tensor, parent: tl.tuple, BF16: constexpr, TILE: constexpr) -> tuple[tensor, tensor]:
     """`E`, and the logits."""
     centre, precision, bias = parent
     error = dot(u, w, BF16) - centre
@@ -94,23 +85,16 @@ def _errors(u: tensor, w: tensor, parent: Triple, BF16: constexpr, TILE: constex
 
 
 @triton.jit
-def _d_r(error: tensor, grad: Triple, TILE: constexpr) -> tensor:
+def _d_r(error: tensor, grad: tl.tuple, TILE: constexpr) -> tensor:
     g_first, g_second, g_mass = grad
     return g_mass + per_child(error * (g_first + g_second * error), TILE)
 
 
 @triton.jit
 def _differentiate(
-    u: tensor,
-    w: tensor,
-    parent: Triple,
-    grad: Triple,
-    child: Triple,
-    D: constexpr,
-    BF16: constexpr,
-    TILE: constexpr,
-    DETACH: constexpr,
-) -> Triple:
+    u: tensor, w: tensor, parent: tl.tuple, grad: tl.tuple, child: tl.tuple,
+    D: constexpr, BF16: constexpr, TILE: constexpr, DETACH: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """`E`, its gradient, and the logits' gradient."""
     activation, normaliser, d_activation = child
     error, logits = _errors(u, w, parent, BF16, TILE)
@@ -122,27 +106,17 @@ def _differentiate(
 @triton.jit
 def _load_child(
     A: tensor, Z: tensor, DA: tensor, images: tensor, tile: tensor, B: tensor, N: constexpr, TILE: constexpr
-) -> Triple:
+) -> tuple[tensor, tensor, tensor]:
     activation, normaliser = load_tile(A, images, tile, B, N, TILE), load_tile(Z, images, tile, B, N, TILE)
     return activation, normaliser, load_tile(DA, images, tile, B, N, TILE)
 
 
 @triton.jit
 def _normaliser(
-    U: tensor,
-    W: tensor,
-    P: tensor,
-    Z: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    U: tensor, W: tensor, P: tensor, Z: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     ZERO_LOGIT: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     images, tile = child_program(B, ROWS)
     u = load_tile(U, images, tile, B, N * K, TILE * K)
     top, total = start_softmax(ROWS, TILE, ZERO_LOGIT)
@@ -155,22 +129,10 @@ def _normaliser(
 
 @triton.jit
 def _parent_sums(
-    Out: tensor,
-    U: tensor,
-    W: tensor,
-    P: tensor,
-    A: tensor,
-    Z: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    Out: tensor, U: tensor, W: tensor, P: tensor, A: tensor, Z: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     STEPS: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     images, j = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     parent = _load_parent(P, images, j, B, J, D, TILE)
     first, second = tl.zeros((ROWS, TILE * D), tl.float32), tl.zeros((ROWS, TILE * D), tl.float32)
@@ -190,24 +152,10 @@ def _parent_sums(
 
 @triton.jit
 def _child_grads(
-    DU: tensor,
-    U: tensor,
-    W: tensor,
-    P: tensor,
-    A: tensor,
-    Z: tensor,
-    G: tensor,
-    DA: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    DU: tensor, U: tensor, W: tensor, P: tensor, A: tensor, Z: tensor, G: tensor, DA: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     DETACH: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     images, tile = child_program(B, ROWS)
     u, normaliser = load_tile(U, images, tile, B, N * K, TILE * K), load_tile(Z, images, tile, B, N, TILE)
     d_activation, d_u = tl.zeros((ROWS, TILE), tl.float32), tl.zeros((ROWS, TILE * K), tl.float32)
@@ -228,24 +176,10 @@ def _child_grads(
 
 @triton.jit
 def _weight_grad(
-    DW: tensor,
-    U: tensor,
-    W: tensor,
-    P: tensor,
-    A: tensor,
-    Z: tensor,
-    G: tensor,
-    DA: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
+    DW: tensor, U: tensor, W: tensor, P: tensor, A: tensor, Z: tensor, G: tensor, DA: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
     DETACH: constexpr,
-) -> None:
+) -> None:  # fmt: skip
     tile, j = tl.program_id(0), tl.program_id(1)
     offsets, inside = _weight_tile(tile, j, N, K, J, D, TILE)
     w = tl.load(W + offsets, inside, 0.0)
@@ -260,25 +194,10 @@ def _weight_grad(
 
 @triton.jit
 def _parent_grads(
-    Out: tensor,
-    U: tensor,
-    W: tensor,
-    P: tensor,
-    A: tensor,
-    Z: tensor,
-    G: tensor,
-    DA: tensor,
-    B: tensor,
-    N: constexpr,
-    K: constexpr,
-    J: constexpr,
-    D: constexpr,
-    BF16: constexpr,
-    ROWS: constexpr,
-    TILE: constexpr,
-    DETACH: constexpr,
-    STEPS: constexpr,
-) -> None:
+    Out: tensor, U: tensor, W: tensor, P: tensor, A: tensor, Z: tensor, G: tensor, DA: tensor, B: tensor,
+    N: constexpr, K: constexpr, J: constexpr, D: constexpr, BF16: constexpr, ROWS: constexpr, TILE: constexpr,
+    DETACH: constexpr, STEPS: constexpr,
+) -> None:  # fmt: skip
     images, j = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     parent, grad = _load_parent(P, images, j, B, J, D, TILE), _load_parent(G, images, j, B, J, D, TILE)
     d_centre, d_precision = tl.zeros((ROWS, TILE * D), tl.float32), tl.zeros((ROWS, TILE * D), tl.float32)

@@ -18,19 +18,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-IMAGES = 64  # a tile's rows, which is what a Hopper warp group multiplies at once
 PROGRAMS = 512  # enough to fill a large card
 
 
 class Launcher:
-    """The grids and constants for one call of a pass, with `tile` children to a tile."""
+    """The grids and constants for one call of a pass, with tiles of `rows` images by `tile` children."""
 
-    def __init__(self, u: Tensor, weight: Tensor, tile: int, bf16: bool) -> None:
+    def __init__(self, u: Tensor, weight: Tensor, rows: int, tile: int, bf16: bool) -> None:
         children, in_dim, self.parents, out_dim = weight.shape
         self.u = u
-        self.image_tiles, self.child_tiles = triton.cdiv(len(u), IMAGES), triton.cdiv(children, tile)
+        self.image_tiles, self.child_tiles = triton.cdiv(len(u), rows), triton.cdiv(children, tile)
         self.constants = {"N": children, "K": in_dim, "J": self.parents, "D": out_dim, "BF16": bf16}
-        self.constants |= {"ROWS": IMAGES, "TILE": tile}
+        self.constants |= {"ROWS": rows, "TILE": tile}
 
     def by_child(self, kernel: Any, *tensors: Tensor, **constants: Any) -> None:
         self.launch(kernel, (self.child_tiles * self.image_tiles,), tensors, constants)

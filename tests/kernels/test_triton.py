@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,24 +95,24 @@ def test_kernels_compile_for_real_cards(capability):
 
 
 def compile_all(capability):
+    """Goes through Triton's own launch path, with a driver that names a card and runs nothing."""
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from triton.runtime import JITFunction, driver
 
-    from capsbench.kernels.triton_common import Launcher
+    target, run = GPUTarget("cuda", capability, 32), JITFunction.run
+    driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
 
-    def compile_instead(launcher, kernel, grid, tensors, constants):
-        constants = launcher.constants | constants
-        signature = {name: "constexpr" if name in constants else "*fp32" for name in kernel.arg_names} | {"B": "i32"}
-        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(tensors) + 1)}
-        source = ASTSource(kernel, signature, constants, aligned)
-        binary = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 4, "num_stages": 2})
+    def compile_instead(kernel, *arguments, **options):
+        binary = run(kernel, *arguments, **options | {"warmup": True})
         assert binary.asm["cubin"] and binary.metadata.shared <= 99 * 1024  # the least of any Ampere card
-        print(kernel.__name__, f"bf16={constants['BF16']}", f"tensor_cores={'mma' in binary.asm['ptx']}")
+        print(kernel.__name__, f"bf16={options['BF16']}", f"tensor_cores={'mma' in binary.asm['ptx']}")
 
-    Launcher.launch = compile_instead
+    JITFunction.run = compile_instead
     for kind in ("agree", "moments"):
-        inputs = passes.example_inputs(kind, (128, 1152, 8, 10, 16), torch.device("cpu"))
-        for bf16 in (True, False):
+        for sizes, bf16 in (((128, 1152, 8, 10, 16), True), ((1, 37, 8, 3, 16), False)):
+            inputs = passes.example_inputs(kind, sizes, torch.device("cpu"))
             results(kind, "triton", inputs, inputs[2], zero_logit=not bf16, detach=False, bf16=bf16)
 
 

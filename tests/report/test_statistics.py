@@ -18,11 +18,12 @@ def test_verdicts_by_hand():
 
 @pytest.mark.parametrize(("seeds", "images"), [(3, 100), (3, 10_000), (5, 10_000)])
 def test_equal_routers_are_called_different_at_most_one_time_in_twenty(seeds, images):
-    generator, trials = np.random.default_rng(0), 4000
+    generator, trials = np.random.default_rng(0), 20_000
     luck = generator.normal(0, 0.005, (trials, 1, seeds))  # a seed's batches help all routers alike
     accuracy = generator.binomial(images, 0.9 + luck, (trials, 4, seeds)) / images
     families = (accuracy[:, 1:] - accuracy[:, :1]).tolist()
-    assert np.mean([any(v.word != SAME for v in judge(family, 1 / images)) for family in families]) <= 0.05
+    alarms = sum(any(verdict.word != SAME for verdict in judge(family, 1 / images)) for family in families)
+    assert alarms <= stats.binom.ppf(0.99, trials, 0.05)  # 5%, up to the simulation's own noise
 
 
 def test_the_detectable_difference_is_detected_four_times_in_five():

@@ -94,14 +94,11 @@ def test_a_real_server_gets_the_runs_and_may_go_away(cli, monkeypatch):
 def test_a_report_from_mlflow_goes_past_1000_runs(cli):
     store([fake_record()])
     cli("sync")
+    copied = "name, status, start_time, lifecycle_stage, user_id, artifact_uri, experiment_id"
     with closing(sqlite3.connect(RUNS / "mlflow.db")) as database, database:  # a client would take minutes
         for seed in range(1, 1050):
             run = uuid.uuid4().hex
-            database.execute(
-                "INSERT INTO runs (run_uuid, name, status, start_time, lifecycle_stage, artifact_uri, experiment_id) "
-                "SELECT ?, name, status, ?, lifecycle_stage, artifact_uri, experiment_id FROM runs LIMIT 1",
-                (run, seed),
-            )
+            database.execute(f"INSERT INTO runs (run_uuid, {copied}) SELECT ?, {copied} FROM runs LIMIT 1", [run])
             tags = content.tags(fake_record(seed=seed)).items()
             database.executemany(
                 "INSERT INTO tags (key, value, run_uuid) VALUES (?, ?, ?)", [(*tag, run) for tag in tags]
