@@ -59,7 +59,8 @@ class Votes:
         return torch.einsum("bij,bijd->bjd", c, self.dense())
 
     def agree(self, q: Tensor, detach: bool = False) -> Tensor:
-        """`sum_i softmax_j(V_ij . q_j) V_ij`, [B, J, D], for `q` [B, J, D]."""
+        """`sum_i softmax_j(V_ij . q_j) V_ij`, [B, J, D], for `q` [B, J, D], or [J, D] for all images."""
+        q = q.expand(len(self.u), *self.weight.shape[2:])
         return self.weighted(self.couple(torch.einsum("bijd,bjd->bij", self.dense(), q), detach))
 
     def moments(

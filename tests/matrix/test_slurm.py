@@ -28,6 +28,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 State=UNKNOWN
@@ -65,9 +66,9 @@ def slurm(monkeypatch):
 
 def test_a_matrix_survives_a_requeue_and_a_time_out(cli, slurm):
     cli("new-router", "mine")
-    flags = tiny(router="mine.py", max_steps=500)
+    flags = tiny(router="mine.py", max_steps=1200, recon_weight=0)
     cluster = ["--slurm", "--gpus", 0, "--cpus", 1, "--partition", "main", "--slurm-time", "20m", "--parallelism", 2]
-    command = ["matrix", *flags[:-2], "--seeds", 2, *cluster, "--checkpoint-seconds", 0]
+    command = ["matrix", *flags[:-2], "--seeds", 2, *cluster, "--checkpoint-seconds", 0.5]
     assert "Slurm refused" in cli(*command, "--partition", "absent", code=1).err
 
     with process(*command) as started:

@@ -1,0 +1,48 @@
+"""What users have stored keeps opening: runs of each format, and the published results."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import capsbench
+from capsbench.data.catalog import pinned_hash
+from capsbench.records.results import read_results
+from capsbench.report.build import build_report
+from capsbench.report.formats import FORMATS
+from helpers import ROOT, RUNS, records
+
+PUBLISHED = ROOT / "results/published"
+FLAGS = "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --device cpu"
+
+
+def test_runs_of_format_1_keep_their_names_load_and_resume(cli):
+    shutil.copytree(Path(__file__).with_name("format-1"), RUNS)
+    done, interrupted = sorted(records(), key=lambda record: record.status)
+    assert "already done" in cli("run", *FLAGS.split()).err
+    assert capsbench.load(done.run_id)(torch.rand(2, 1, 19, 19)).presence.shape == (2, 10)
+    resumed = json.loads(cli("run", *FLAGS.split(), "--seed", 1, "--no-mlflow", "--json").out)
+    assert (resumed["run_id"], resumed["execution"]["resumed_at_steps"]) == (interrupted.run_id, [15])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_published_tables_are_built_from_the_published_records(format):
+    suffix, render = FORMATS[format]
+    committed = (PUBLISHED / f"report/report.{suffix}").read_text(encoding="utf-8")
+    assert render(build_report(read_results(PUBLISHED))) == committed, "run `make published`"
+
+
+def test_the_published_records_are_whole_and_on_the_real_data():
+    results = read_results(PUBLISHED)
+    assert results.records and not results.problems
+    for record in results.records:
+        assert record.is_final and record.run_id == record.settings.run_id == results.folders[record.run_id].path.name
+        assert record.settings.data_hash == pinned_hash(record.settings, Path())
+
+
+def test_the_readmes_table_is_the_published_one():
+    report = (PUBLISHED / "report/report.md").read_text(encoding="utf-8")
+    table = report.split("## Test accuracy (%): quick\n\n")[1].split("\n\n")[0]
+    assert table in (ROOT / "README.md").read_text(encoding="utf-8")
