@@ -1,5 +1,6 @@
 """The command line. It parses and prints; each command imports what it needs, so `--help` is quick."""
 
+import gc
 import io
 import sys
 
@@ -37,6 +38,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # or collecting takes half the time of importing torch and of reading records
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # the tables hold ± and −, whatever the locale
     try:

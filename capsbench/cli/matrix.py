@@ -16,8 +16,9 @@ from capsbench.console import counted, duration, progress_bar, say
 from capsbench.errors import UserError
 from capsbench.matrix.status import STATES, Cell, survey
 from capsbench.matrix.watch import Watcher
-from capsbench.records.folders import DEFAULT_RESULTS_DIR, read_runs
-from capsbench.records.plans import read_plans, save_plan
+from capsbench.records.folders import DEFAULT_RESULTS_DIR
+from capsbench.records.plans import save_plan
+from capsbench.records.results import Results, read_results
 from capsbench.runs.stop import Stop
 from capsbench.settings.presets import departures, preset_values
 from capsbench.settings.schema import Settings
@@ -137,9 +138,9 @@ def status(
 
         plan = resolve_study(grids, has_bf16(find_device(device)))
         attach_data(plan, data_folder(data_dir), fetch=False)
-        cells = _survey(results_dir, plan.cells())
+        cells = survey(_read(results_dir), plan.cells())
     else:
-        cells = _survey(results_dir)
+        cells = survey(_read(results_dir))
     if json:
         rows = [
             {"run_id": cell.settings.run_id, "state": cell.state, "detail": cell.detail}
@@ -169,17 +170,11 @@ def _shard(text: str | None) -> slice:
     return slice(int(match[1]) - 1, None, int(match[2]))
 
 
-def _survey(results_dir: Path, only: Sequence[Settings] | None = None) -> list[Cell]:
-    runs, problems = read_runs(results_dir)
-    if only is None:
-        plan, plan_problems = read_plans(results_dir)
-        only, problems = plan.cells(), problems + plan_problems
-    else:
-        ids = {cell.run_id for cell in only}
-        runs = {folder: record for folder, record in runs.items() if record.run_id in ids}
-    for problem in problems:
+def _read(results_dir: Path) -> Results:
+    results = read_results(results_dir)
+    for problem in results.problems:
         say(problem)
-    return survey(runs, only)
+    return results
 
 
 def _show(cells: Sequence[Cell], states: Sequence[str]) -> None:
@@ -202,16 +197,17 @@ def _show(cells: Sequence[Cell], states: Sequence[str]) -> None:
 def _show_dry_run(cells: Sequence[Settings], left: Sequence[Settings], place: "Place", devices: int | None) -> None:
     from capsbench.matrix.estimate import estimate_seconds
 
-    _show(_survey(place.results_dir, cells), STATES)
+    results = _read(place.results_dir)
+    _show(survey(results, cells), STATES)
     if left and devices:
-        seconds = estimate_seconds(left, read_runs(place.results_dir)[0].values(), place) / devices
+        seconds = estimate_seconds(left, results.records, place) / devices
         print(
             f"The {counted(len(left), 'run')} left whose data is here: roughly {duration(seconds)} on {place.device}."
         )
 
 
 def _conclude(cells: Sequence[Settings], results_dir: Path, stop: Stop) -> None:
-    states = _survey(results_dir, cells)
+    states = survey(_read(results_dir), cells)
     _show(states, ("failed", "diverged"))
     found = {cell.state for cell in states}
     if stop.signal_number or (found != {"done"} and not found & {"failed", "diverged"}):

@@ -1,10 +1,11 @@
 """The state of each run in a results folder, and of each planned cell. Free of torch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from capsbench.records.folders import RunFolder
 from capsbench.records.plans import without_runs
+from capsbench.records.results import Results
 from capsbench.records.schema import Record
 from capsbench.settings.schema import Settings
 
@@ -17,9 +18,12 @@ class Cell(NamedTuple):
     detail: str = ""
 
 
-def survey(runs: Mapping[RunFolder, Record], planned: Iterable[Settings]) -> list[Cell]:
-    cells = [Cell(record.settings, *state_of(folder, record)) for folder, record in runs.items()]
-    missing = without_runs(planned, [cell.settings for cell in cells])
+def survey(results: Results, only: Sequence[Settings] | None = None) -> list[Cell]:
+    """The cells in `only`; or else all that were run or planned."""
+    wanted = results.folders.keys() if only is None else {cell.run_id for cell in only}
+    records = [record for record in results.records if record.run_id in wanted]
+    missing = without_runs(results.plan.cells() if only is None else only, records)
+    cells = [Cell(record.settings, *state_of(results.folders[record.run_id], record)) for record in records]
     return cells + [Cell(settings, "missing") for settings in missing]
 
 

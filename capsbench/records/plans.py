@@ -6,7 +6,7 @@ from pathlib import Path
 
 from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.folders import read_documents
-from capsbench.records.schema import Document, Part
+from capsbench.records.schema import Document, Part, Record
 from capsbench.settings.schema import Option, Settings, digest
 
 ABSENT = "absent:"  # starts the data hash of a cell whose data set could not be had
@@ -41,10 +41,11 @@ def read_plans(results_dir: Path) -> tuple[Plan, list[str]]:
     return Plan(rows=[row for plan in plans for row in plan.rows]), problems
 
 
-def without_runs(cells: Iterable[Settings], run: Sequence[Settings]) -> list[Settings]:
+def without_runs(cells: Iterable[Settings], records: Sequence[Record]) -> list[Settings]:
     """The cells that no run fills. One planned without its data is filled by a run on data of that name."""
-    filled = {settings.run_id for settings in run}
+    filled = {record.run_id for record in records}
     cells = [cell for cell in cells if cell.run_id not in filled]
     absent = {cell.dataset for cell in cells if cell.data_hash.startswith(ABSENT)}
-    filled = {s.model_copy(update={"data_hash": ABSENT + s.dataset}).run_id for s in run if s.dataset in absent}
+    run = [record.settings for record in records if record.settings.dataset in absent]
+    filled = {settings.model_copy(update={"data_hash": ABSENT + settings.dataset}).run_id for settings in run}
     return [cell for cell in cells if cell.run_id not in filled]

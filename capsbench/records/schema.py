@@ -1,6 +1,5 @@
 """The run record: all that is known about one run. docs/records.md describes each field."""
 
-import json
 from datetime import datetime
 from typing import Annotated, Literal, TypeVar
 
@@ -146,22 +145,14 @@ def title(settings: Settings) -> str:
 D = TypeVar("D", bound=Document)
 
 
-class NewerFormat(UserError):
-    pass
-
-
 def parse(kind: type[D], text: str | bytes, origin: object) -> D:
     try:
-        fields = json.loads(text)
-        if (version := fields["format_version"]) > FORMAT_VERSION:
-            raise NewerFormat(
+        if (version := Document.model_validate_json(text).format_version) > FORMAT_VERSION:
+            raise UserError(
                 f"{origin} has format {version}, and this capsbench reads up to {FORMAT_VERSION}. Upgrade capsbench."
             )
-        return kind.model_validate(fields)
-    except NewerFormat:
-        raise
+        return kind.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UserError(f"{origin} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
-    except (ValueError, TypeError, KeyError) as error:
-        raise UserError(f"{origin} is damaged: it is not a whole capsbench file.") from error
+        cause = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
+        raise UserError(f"{origin} is damaged ({cause}).") from error

@@ -50,10 +50,11 @@ def draw_figures(cells: Sequence[Cell]) -> Iterator[tuple[str, Figure]]:
             (chart, members) for members in list(group(varied, lambda cell: cell.protocol).values())[:MOST_PROTOCOLS]
         ]
     for chart, members in jobs:
-        rows = [(c.dataset, c.arm, x, y) for c in members for record in c.done for x, y in chart.points(c, record)]
-        if rows:
-            frame = pd.DataFrame(rows, columns=["dataset", "arm", "x", "y"])
-            palette = {cell.arm: colours[cell.settings.method] for cell in members if cell.arm in set(frame.arm)}
+        points = {cell: [point for record in cell.done for point in chart.points(cell, record)] for cell in members}
+        if drawn := [cell for cell in members if points[cell]]:
+            parts = (pd.DataFrame(points[c], columns=["x", "y"]).assign(dataset=c.dataset, arm=c.arm) for c in drawn)
+            frame = pd.concat(parts, ignore_index=True)
+            palette = {cell.arm: colours[cell.settings.method] for cell in drawn}
             yield f"{chart.name}-{slug(members[0].protocol)}", _draw(chart, frame, palette, members[0])
 
 
@@ -128,7 +129,9 @@ def _plot(kind: str, axes: Axes, panel: pd.DataFrame, palette: dict[str, str], d
     common = {"x": "x", "y": "y", "hue": "arm", "palette": palette, "legend": False, "ax": axes}
     if kind == "line":
         for arm, line in panel.groupby("arm", sort=False):
-            sns.lineplot(line, errorbar="sd", linestyle=dashes[str(arm)], **common)
+            mean, spread = (line.groupby("x").y.agg(name) for name in ("mean", "std"))
+            axes.plot(mean, color=palette[str(arm)], linestyle=dashes[str(arm)])
+            axes.fill_between(mean.index, mean - spread, mean + spread, color=palette[str(arm)], alpha=0.2, lw=0)
     elif kind == "scatter":
         sns.scatterplot(panel, s=70, **common)
         axes.set_xlim(0, 1.1 * panel.x.max())

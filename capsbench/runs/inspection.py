@@ -61,11 +61,12 @@ def _reconstructions(evaluator: Evaluator, few: Split, images: Tensor, drawn: Te
     guesses = predicted(evaluator.score(few).presence, drawn.shape[1])
     pairs = zip(few.labels.tolist(), guesses.tolist(), strict=True)
     columns = ["\n".join(", ".join(classes[label][:12] for label in labels) for labels in pair) for pair in pairs]
-    figure = _figure("Inputs and reconstructions", 11, 2.4 + drawn.shape[1])
+    figure = _figure(
+        "Inputs and reconstructions, labelled with the true class above the predicted one", 11, 2.6 + drawn.shape[1]
+    )
     axes = figure.subplots()
     rows = ["input"] + ["decoded"] * drawn.shape[1]
     _show_grid(axes, torch.cat([images[:, None], drawn], dim=1).transpose(0, 1), rows, columns)
-    axes.set_xlabel("True class, above the predicted class")
     return figure
 
 

@@ -12,6 +12,7 @@ from capsbench.data.catalog import pinned_hash
 from capsbench.records.results import read_results
 from capsbench.report.build import build_report
 from capsbench.report.formats import FORMATS
+
 from helpers import ROOT, RUNS, records
 
 PUBLISHED = ROOT / "results/published"
