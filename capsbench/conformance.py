@@ -205,7 +205,15 @@ def overfits(subject: Subject) -> None:
 
 
 CHECKS: list[Callable[[Subject], None]] = [
-    *(shapes, presence_range, batch_independence, finite, gradients, couplings, paths_agree, options_matter, overfits)
+    shapes,
+    presence_range,
+    batch_independence,
+    finite,
+    gradients,
+    couplings,
+    paths_agree,
+    options_matter,
+    overfits,
 ]
 
 

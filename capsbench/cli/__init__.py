@@ -15,8 +15,19 @@ from capsbench.runs.stop import Stopped
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(run.run, matrix.matrix, matrix.status, report.report, tracking.ui, tracking.sync, data.data, bench.bench),
-    *(run.reproduce, trained.inspect, trained.predict, routers.new_router, routers.check),
+    run.run,
+    matrix.matrix,
+    matrix.status,
+    report.report,
+    tracking.ui,
+    tracking.sync,
+    data.data,
+    bench.bench,
+    run.reproduce,
+    trained.inspect,
+    trained.predict,
+    routers.new_router,
+    routers.check,
 ):
     app.command()(command)
 

@@ -36,7 +36,7 @@ def bench(
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
     json: flags.Json = False,
 ) -> None:
-    """Time the plain and the tuned path of each router, side by side.
+    """Time each router's plain and tuned paths side by side.
 
     Lists are comma-separated. The first value of each gives the base size; the others vary one at a time.
     """

@@ -16,7 +16,7 @@ def data(
     fetch: Annotated[bool, typer.Option("--fetch", help="Download what is missing.")] = False,
     data_dir: flags.DataDir = None,
 ) -> None:
-    """Show and verify the data sets, or fetch them for machines without a network."""
+    """Show, verify or fetch the data sets."""
     chosen = [find_dataset(name)[0] for name in flags.split_list(names, "The list of data sets")] or DATASETS
     for name in set(chosen) - set(DATASETS):
         raise unknown("data set", name, DATASETS)

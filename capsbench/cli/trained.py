@@ -41,7 +41,7 @@ def inspect(
     dataset: flags.MovedDataset = None,
     trust_source: flags.TrustSource = False,
 ) -> None:
-    """Draw a run's reconstructions, pose sweep, coupling map and confusion matrix."""
+    """Draw reconstructions, poses, couplings and confusion."""
     folder, record = find_run(reference, results_dir)
 
     from capsbench.data.download import data_folder

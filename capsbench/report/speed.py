@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+from capsbench.console import counted
 from capsbench.records.bench import Bench, Measurement, Timing
 from capsbench.records.schema import Record
 from capsbench.report.cells import Cell, metrics_of
@@ -68,7 +69,7 @@ def bench_tables(bench: Bench, name: str) -> list[Table]:
         costs.append([*labels, *memory, _number(m.first_step_seconds, 1, 1), Entry(", ".join(how) or BLANK)])
     where, first = f"{bench.preset} network on {bench.environment.hardware.label}", ["Size", "Router", "Path"]
     notes = [
-        f"Median of {bench.rounds} interleaved rounds, with the range, and the multiple of the floor. The floor is the "
+        f"Median of {counted(bench.rounds, 'interleaved round')}, the range, and the multiple of the floor: the "
         f"plain arithmetic at {bench.matmul_flops_per_second / 1e9:,.0f} GFLOP/s, and in a step Adam's traffic at "
         f"{bench.copy_bytes_per_second / 1e9:,.0f} GB/s. On a CPU the tuned convolution needs fewer products, so it "
         "can pass below the floor.",

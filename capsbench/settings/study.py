@@ -48,7 +48,7 @@ def combinations(grid: Grid) -> Iterator[Choices]:
 
 def seed_range(count: Any) -> range:
     if type(count) is not int or not 1 <= count <= MAX_CELLS:
-        raise UserError(f"seeds cannot be {count!r}: it is a count, and a study has at most {MAX_CELLS:,} cells.")
+        raise UserError(f"seeds cannot be {count!r}: give a whole number; a study has at most {MAX_CELLS:,} cells.")
     return range(count)
 
 

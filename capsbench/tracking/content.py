@@ -1,6 +1,7 @@
 """A record as MLflow's params, tags and metrics, and back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from capsbench.records.schema import Record, parse
 from capsbench.settings.schema import digest
@@ -49,14 +50,14 @@ def metrics(record: Record) -> Iterator[tuple[str, float, int]]:
             yield name, value, record.step
     if record.matched and record.matched.affine_accuracy is not None:
         yield "matched_affine_accuracy", record.matched.affine_accuracy, record.step
-    for name, value in record.evidence.model_dump(exclude_none=True).items() if record.evidence else ():
-        # A list runs over routing passes, and a mapping over angles.
-        points = (
-            enumerate(value, 1)
-            if isinstance(value, list)
-            else value.items()
-            if isinstance(value, dict)
-            else [(record.step, value)]
-        )
-        for step, point in points:
-            yield f"evidence/{name}", point, step
+    evidence = record.evidence.model_dump(exclude_none=True) if record.evidence else {}
+    for name, value in evidence.items():
+        yield from ((f"evidence/{name}", point, step) for step, point in _points(value, record.step))
+
+
+def _points(value: Any, last_step: int) -> Iterable[tuple[int, float]]:
+    if isinstance(value, list):  # by routing pass
+        return enumerate(value, 1)
+    if isinstance(value, dict):  # by angle
+        return value.items()
+    return [(last_step, value)]
