@@ -35,7 +35,7 @@ class Launcher:
         self.launch(kernel, (self.child_tiles * self.image_tiles,), tensors, constants)
 
     def by_weight(self, kernel: Any, *tensors: Tensor, **constants: Any) -> None:
-        self.launch(kernel, (self.child_tiles, self.parents), tensors, constants)
+        self.launch(kernel, (self.child_tiles, self.parents), tensors, constants | {"STEPS": self.image_tiles})
 
     def by_parent(self, kernel: Any, like: Tensor, *tensors: Tensor, **constants: Any) -> Tensor:
         steps = triton.cdiv(self.child_tiles, triton.cdiv(PROGRAMS, self.image_tiles * self.parents))
