@@ -171,7 +171,7 @@ def options_matter(subject: Subject) -> None:
             continue
         changed = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 2 or 0.1
         try:
-            router = defaults.lively(**{name: changed}).double()
+            router = defaults.lively(SHAPE, **{name: changed}).double()
         except ValueError:  # out of the option's range
             continue
         after = _outputs_and_gradients(router.train(), u)

@@ -125,5 +125,5 @@ def _member(archive: Path, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
         with tarfile.open(archive) as tar:
             yield {Path(entry.name).name: file for entry in tar if (file := tar.extractfile(entry))}[name]
     else:
-        with gzip.open(archive) as file:
-            yield file
+        with gzip.open(archive) as unpacked:
+            yield unpacked

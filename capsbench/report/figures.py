@@ -20,7 +20,7 @@ from capsbench.settings.wording import typed
 
 MOST_PROTOCOLS, MOST_PANELS = 4, 12  # the tables hold the rest
 ACCURACY = "Test accuracy (%)"
-DASHES = ("-", "--", ":", "-.")
+DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 
 Points = Callable[[Cell, Record], Sequence[tuple[Any, float]]]
 

@@ -4,6 +4,7 @@ B images, I children of K dimensions, J parents of D dimensions.
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -103,7 +104,8 @@ class FusedVotes(Votes):
             return super().weighted(c)
         rows = child_tiles(self.u, self.weight)[0].stop
         tiles = zip(c.split(rows, dim=1), self.u.split(rows, dim=1), self.weight.split(rows), strict=True)
-        return sum(checkpoint(_weigh, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles)
+        sums = (checkpoint(_weigh, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles)
+        return reduce(torch.add, sums)
 
     def agree(self, q: Tensor, detach: bool = False) -> Tensor:
         return self._run("agree", [q.expand(len(self.u), *self.weight.shape[2:])], detach)

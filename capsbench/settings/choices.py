@@ -49,5 +49,5 @@ def idle_choices(choices: Mapping[str, Any], values: Mapping[str, Any], own_data
 @cache
 def _adapter(name: str) -> TypeAdapter[Any]:
     field = CHOICES[name]
-    kind = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
+    kind: Any = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
     return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))

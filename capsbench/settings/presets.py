@@ -44,7 +44,7 @@ _EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     },
 }
 
-_DEFAULTS = {name: field.default for name, field in CHOICES.items()} | {"options": {}}
+_DEFAULTS: dict[str, Any] = {name: field.default for name, field in CHOICES.items()} | {"options": {}}
 _NOT_PROTOCOL = {"router", "model", "dataset", "preset", "seed"}
 
 
