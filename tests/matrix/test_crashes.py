@@ -40,7 +40,7 @@ def test_ctrl_c_sigterm_and_sigkill_in_turn_end_in_the_same_weights(cli, uninter
     with process(command, *FLAGS) as started:
         finish(started)
     (record,) = records()
-    assert len(set(record.execution.resumed_at_steps)) == 3 and not checkpoint() and not list(RUNS.glob("*/.*.part"))
+    assert len(record.execution.resumed_at_steps) == 3 and not checkpoint() and not list(RUNS.glob("*/.*.part"))
     assert record.weights_sha256 == uninterrupted["weights_sha256"]
     assert [epoch.model_dump() for epoch in record.history] == uninterrupted["history"]
 
