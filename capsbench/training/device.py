@@ -1,6 +1,7 @@
 """Choosing a device, setting it up, and measuring on it."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -82,6 +83,7 @@ def matmul_rate(device: torch.device) -> float:
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
     """The most tensor memory that `work` holds at once, beyond what was held before. None on MPS."""
+    gc.collect()  # an earlier run's tensors must not be freed in the middle of the measurement
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
