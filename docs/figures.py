@@ -54,14 +54,17 @@ def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str
     return "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
 
 
+def report_rows(name: str, baseline: str = BASELINE) -> list[dict[str, str]]:
+    (table,) = (table for table in report(baseline).tables if table.name == name)
+    return [{column: entry.text for column, entry in zip(table.columns, row, strict=True)} for row in table.rows]
+
+
 def report_table(
     name: str, *columns: str, protocol: str | None = None, routers: Collection[str] = (), baseline: str = BASELINE
 ) -> str:
     """One of the report's tables, or some of its columns, and the rows of one protocol or some routers."""
-    (table,) = (table for table in report(baseline).tables if table.name == name)
-    rows = [{column: entry.text for column, entry in zip(table.columns, row, strict=True)} for row in table.rows]
-    rows = [row for row in rows if not routers or row["Router"] in routers]
-    shown = columns or table.columns
+    rows = [row for row in report_rows(name, baseline) if not routers or row["Router"] in routers]
+    shown = columns or rows[0].keys()
     return markdown(shown, (map(row.get, shown) for row in rows if protocol in (None, row.get("Protocol"))))
 
 
@@ -146,7 +149,7 @@ def starting_weights() -> str:
 
 @figure
 def depth_accuracy() -> str:
-    return report_table("ablation-capsule-layers", "Router", "1", "2", protocol=TUNED)
+    return report_table("ablation-capsule-layers", "Router", "1", "2", "4", protocol=TUNED)
 
 
 @figure
@@ -156,8 +159,17 @@ def depth_verdicts() -> str:
 
 @figure
 def depth_layers() -> str:
-    columns = "Router", "Layer", "Entropy", "Saturated (%)", "Forced uniform (%)"
-    return report_table("layers", *columns, protocol="small (capsule_layers=2), tuned")
+    by_layer = "Entropy", "Saturated (%)", "Forced uniform (%)"
+
+    def row(depth: int, router: str) -> list[object]:
+        cell = {"Protocol": f"small (capsule_layers={depth}), tuned", "Router": router}.items()
+        (network,) = (found for found in report_rows("routing") if cell <= found.items())
+        layers = [found for found in report_rows("layers") if cell <= found.items()]
+        listed = (", ".join(layer[column] for layer in layers) for column in by_layer)
+        return [depth, router, network["Accuracy (%)"], *listed]
+
+    rows = (row(depth, router) for depth in (2, 4) for router in ROUTERS)
+    return markdown(["Layers", "Router", "Accuracy (%)", *by_layer], rows)
 
 
 @figure
