@@ -54,18 +54,23 @@ def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str
     return "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
 
 
-def report_rows(name: str, baseline: str = BASELINE) -> list[dict[str, str]]:
+def report_rows(
+    name: str, protocol: str | None, routers: Collection[str], baseline: str = BASELINE
+) -> list[dict[str, str]]:
+    """The rows of one of the report's tables, or those of one protocol or some routers."""
     (table,) = (table for table in report(baseline).tables if table.name == name)
-    return [{column: entry.text for column, entry in zip(table.columns, row, strict=True)} for row in table.rows]
+    rows = [{column: entry.text for column, entry in zip(table.columns, row, strict=True)} for row in table.rows]
+    rows = [row for row in rows if protocol in (None, row.get("Protocol"))]
+    return [row for row in rows if not routers or row["Router"] in routers]
 
 
 def report_table(
     name: str, *columns: str, protocol: str | None = None, routers: Collection[str] = (), baseline: str = BASELINE
 ) -> str:
-    """One of the report's tables, or some of its columns, and the rows of one protocol or some routers."""
-    rows = [row for row in report_rows(name, baseline) if not routers or row["Router"] in routers]
+    """Those rows as Markdown, with all their columns or some."""
+    rows = report_rows(name, protocol, routers, baseline)
     shown = columns or rows[0].keys()
-    return markdown(shown, (map(row.get, shown) for row in rows if protocol in (None, row.get("Protocol"))))
+    return markdown(shown, (map(row.get, shown) for row in rows))
 
 
 def over_none(routers: Collection[str]) -> str:
@@ -162,9 +167,9 @@ def depth_layers() -> str:
     by_layer = "Entropy", "Saturated (%)", "Forced uniform (%)"
 
     def row(depth: int, router: str) -> list[object]:
-        cell = {"Protocol": f"small (capsule_layers={depth}), tuned", "Router": router}.items()
-        (network,) = (found for found in report_rows("routing") if cell <= found.items())
-        layers = [found for found in report_rows("layers") if cell <= found.items()]
+        protocol = f"small (capsule_layers={depth}), tuned"
+        (network,) = report_rows("routing", protocol, [router])
+        layers = report_rows("layers", protocol, [router])
         listed = (", ".join(layer[column] for layer in layers) for column in by_layer)
         return [depth, router, network["Accuracy (%)"], *listed]
 
