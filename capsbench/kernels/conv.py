@@ -1,6 +1,6 @@
 """The primary convolution (9x9, stride 2), which is 95% of a CapsNet's arithmetic.
 
-Its even and odd taps form stride-1 filters of 5 and 4 taps. Both fast forms build on that.
+Its even and odd taps form stride-1 filters of 5 and 4 taps. All the fast forms build on that.
 """
 
 import torch.nn.functional as F
@@ -13,15 +13,22 @@ from capsbench.kernels.winograd import winograd_conv
 from capsbench.kernels.winograd_native import native_winograd_conv
 
 
-def primary_conv(x: Tensor, weight: Tensor, border: int = 0, bias: Tensor | None = None) -> Tensor:
+def primary_conv(
+    x: Tensor, weight: Tensor, border: int = 0, bias: Tensor | None = None, stem_weight: Tensor | None = None
+) -> Tensor:
     """`F.conv2d(x, weight, stride=2, padding=border)` in the form that suits the device.
 
-    Given the `bias` of the layer before, it first takes `relu(x + bias)`.
+    Given the `bias` of the layer before, it first takes `relu(x + bias)`. Given that layer's 9x9 `stem_weight` too,
+    it first takes `relu(F.conv2d(x, stem_weight, bias))`. Each form does as much of that in passing as it can.
     """
+    if stem_weight is not None and bias is not None:
+        if is_native(x, weight, stem_weight) and not (border or x.requires_grad):
+            return native_winograd_conv(x, weight, (stem_weight, bias))
+        if not x.is_cuda:
+            return primary_conv(F.conv2d(x, stem_weight, bias).relu_(), weight, border)
+        x = F.conv2d(x, stem_weight)
     is_plain = needs_plain_operators() or not x.numel()
-    if (
-        has_bf16(x.device) and not is_plain
-    ):  # older cards have no tensor cores for float32, to pay for 100 taps in place of 81
+    if has_bf16(x.device) and not is_plain:  # older cards have no tensor cores to pay for 100 taps in place of 81
         return space_to_depth_conv(x, weight, border, bias)
     if bias is not None:
         x = F.relu(x + bias[:, None, None])

@@ -1,4 +1,4 @@
-"""The kernels in C, for a CPU. No pointer reaches them before its tensor has been checked here."""
+"""The kernels in C, for a CPU. No pointer reaches them before its tensor has been checked."""
 
 import ctypes
 import hashlib
@@ -31,14 +31,6 @@ class _Matrices(ctypes.Structure):
 
 class _Product(ctypes.Structure):
     _fields_ = [("sizes", c_int64 * 4), ("parts", c_int64), ("a", _Matrices), ("b", _Matrices), ("out", c_void_p)]
-
-
-class _Images(ctypes.Structure):
-    _fields_ = [("data", c_void_p), ("image_stride", c_int64), ("y", c_int64 * 4), ("x", c_int64 * 4)]
-
-
-class _Transform(ctypes.Structure):
-    _fields_ = [("sizes", c_int64 * 3), ("images", _Images * 2), ("matrices", c_void_p * 2)]
 
 
 class Library:
@@ -74,24 +66,12 @@ class Library:
         _check("b", b, (count, depth, columns), contiguous=False)
         out = a.new_empty(count, rows, columns) if depth else a.new_zeros(count, rows, columns)
         operands = (_Matrices(x.data_ptr(), x.stride()) for x in (a, b))
-        job = _Product((count, rows, depth, columns), _threads(out.numel() * depth), *operands, out.data_ptr())
+        job = _Product((count, rows, depth, columns), threads_for(out.numel() * depth), *operands, out.data_ptr())
         _require_memory(self._c.capsbench_multiply(ctypes.byref(job)))
         return out
 
-    def transform(self, source: Tensor, target: Tensor, down: Tensor, across: Tensor) -> None:
-        """Writes `down @ source @ across.T` for each image and channel of [B, y place, y tile, x place, x tile, C]."""
-        count, channels, images = len(source), source.shape[-1], []
-        for name, x in (("source", source), ("target", target)):
-            _check(name, x, (count, *x.shape[1:5], channels), contiguous=False)
-            if x.dim() != 6 or (channels > 1 and x.stride(5) != 1):
-                raise ValueError(f"{name} must have six axes and adjacent channels, not strides {x.stride()}.")
-            axes = ((*x.shape[axis : axis + 2], *x.stride()[axis : axis + 2]) for axis in (1, 3))
-            images.append(_Images(x.data_ptr(), x.stride(0), *axes))
-        for name, matrix, axis in (("down", down, 1), ("across", across, 3)):
-            _check(name, matrix, tuple(x.shape[axis] * x.shape[axis + 1] for x in (target, source)))
-        sizes = (count, channels, _threads(16 * (source.numel() + target.numel())))
-        job = _Transform(sizes, tuple(images), (down.data_ptr(), across.data_ptr()))
-        _require_memory(self._c.capsbench_transform(ctypes.byref(job)))
+    def convolve(self, job: ctypes.Structure) -> None:
+        _require_memory(self._c.capsbench_convolve(ctypes.byref(job)))
 
     def _route(self, job: _Pass, **arrays: Tensor) -> None:
         for name, tensor in arrays.items():
@@ -128,7 +108,7 @@ def _job(inputs: list[Tensor]) -> _Pass:
     for name, tensor, shape in zip(_INPUTS, inputs, shapes, strict=False):
         _check(name, tensor, shape)
         setattr(job, name, tensor.data_ptr())
-    threads = _threads(batch * weight.numel())
+    threads = threads_for(batch * weight.numel())
     if inputs[2].numel() > weight.numel() and batch >= threads * IMAGE_BLOCK:
         job.image_parts = threads
     else:
@@ -146,7 +126,7 @@ def _check(name: str, tensor: Tensor, shape: tuple[int, ...], contiguous: bool =
         raise ValueError(f"{name} must be contiguous, and has strides {tensor.stride()}.")
 
 
-def _threads(products: int) -> int:
+def threads_for(products: int) -> int:
     return min(torch.get_num_threads(), 1 + products // PRODUCTS_A_THREAD)
 
 

@@ -1,12 +1,14 @@
 """The primary convolution by Winograd's minimal filtering, for a CPU."""
 
+import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-POINTS = (0, 1, -1, 0.5, -0.5, 2, -2)  # with infinity, where Winograd's polynomials are evaluated
+POINTS = (0, 1, -1, 0.5, -0.5, 2, -2)  # with infinity, where the polynomials are evaluated
 
 
 def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -41,16 +43,22 @@ def transforms(size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     tiles = -(-outputs // m)
     data = torch.zeros(2 * m + 7, tiles, 2 * m * tiles + 8, dtype=torch.float64)
     filters = torch.zeros(2 * m + 7, 9, dtype=torch.float64)
+    outs = []
     for phase, taps, products in ((0, 5, slice(m + 4)), (1, 4, slice(m + 4, None))):
         n = m + taps - 1
-        filters[products, phase::2] = _vandermonde(n, taps)
+        of_data, filters[products, phase::2], out = minimal_filtering((*POINTS[: n - 1], math.inf), taps)
+        outs.append(out)
         for tile in range(tiles):
             start = 2 * m * tile + phase
-            data[products, tile, start : start + 2 * n : 2] = _vandermonde(n, n).inverse().T
-    out = torch.cat([_vandermonde(m + 4, m), _vandermonde(m + 3, m)]).T.contiguous()
-    return F.pad(data, (0, size - data.shape[2])).to(dtype), filters.to(dtype), out.to(dtype)
+            data[products, tile, start : start + 2 * n : 2] = of_data
+    return F.pad(data, (0, size - data.shape[2])).to(dtype), filters.to(dtype), torch.cat(outs).T.contiguous().to(dtype)
 
 
-def _vandermonde(points: int, powers: int) -> Tensor:
-    finite = torch.tensor(POINTS[: points - 1], dtype=torch.float64)[:, None] ** torch.arange(powers)
-    return torch.cat([finite, torch.eye(powers, dtype=torch.float64)[-1:]])
+def minimal_filtering(points: Sequence[float], taps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Matrices (data, filter, out) in float64, such that `out.T @ (data @ x * filter @ w)` correlates x with w."""
+
+    def vandermonde(powers: int) -> Tensor:
+        at = torch.tensor(points, dtype=torch.float64)[:, None]
+        return torch.where(at.isinf(), torch.arange(powers) == powers - 1, at ** torch.arange(powers))
+
+    return vandermonde(len(points)).inverse().T, vandermonde(taps), vandermonde(len(points) - taps + 1)

@@ -1,12 +1,14 @@
 """The parts of the CapsNet on either side of its router."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capsbench.kernels import matmul
+from capsbench.kernels.backends import is_native
 from capsbench.kernels.conv import primary_conv
 from capsbench.kernels.fusions import squash, tuned
 
@@ -32,21 +34,42 @@ class Standardise(nn.Module):
         return (images - self.mean) / self.std if self.mode == "dataset" else images
 
 
-class PrimaryCapsules(nn.Conv2d):
-    """A stride-2 convolution read as capsules: each is 8 channels of one position."""
+class PrimaryConv(nn.Conv2d):
+    """The stride-2 convolution above a backbone. It gives maps [B, H, W, channels]."""
 
     def __init__(self, channels: int, types: int, kernel: int, padding: int, divisor: float, tuned: bool) -> None:
         super().__init__(channels, types * IN_DIM, kernel, stride=2)
         self.border, self.divisor, self.tuned, self.fast = padding, divisor, tuned, tuned and kernel == 9
 
-    def forward(self, features: Tensor, stem_bias: Tensor | None = None) -> Tensor:
-        """With `stem_bias`, the features still lack it and their ReLU, which the fast form can take in passing."""
+    def above(self, backbone: nn.Module, images: Tensor) -> Tensor:
+        """`self(backbone(images))`. The fast form takes a backbone of one convolution and its ReLU in passing."""
+        if self.tuned and (images.is_cuda or is_native(images)):
+            images = channels_last(images)
+        layers: list[Any] = list(backbone) if isinstance(backbone, nn.Sequential) else []
+        if not self.fast or list(map(type, layers)) != [nn.Conv2d, nn.ReLU] or is_hooked(backbone, self):
+            return self(backbone(images))
+        stem = layers[0]
+        if stem.bias is not None and _is_plain_9x9(stem):
+            return self(images, stem.bias, stem.weight)
+        if stem.bias is not None and images.is_cuda:
+            return self(stem._conv_forward(images, stem.weight, None), stem.bias)
+        return self(stem(images).relu_())
+
+    def forward(self, features: Tensor, *stem: Tensor) -> Tensor:
+        """`stem` is the bias, and perhaps the weight, that the features still lack: see `primary_conv`."""
         if self.fast:
-            maps = primary_conv(features, self.weight, self.border, stem_bias)
+            maps = primary_conv(features, self.weight, self.border, *stem)
         else:
             maps = F.conv2d(F.pad(features, (self.border,) * 4) if self.border else features, self.weight, stride=2)
         assert self.bias is not None
-        s = torch.add(self.bias, maps.permute(0, 2, 3, 1), alpha=1 / self.divisor)  # [B, H, W, 8 types]
+        return torch.add(self.bias, maps.permute(0, 2, 3, 1), alpha=1 / self.divisor)
+
+
+class PrimaryCapsules(PrimaryConv):
+    """The same, read as capsules [B, H W types, 8]: each is 8 channels of one position."""
+
+    def forward(self, features: Tensor, *stem: Tensor) -> Tensor:
+        s = super().forward(features, *stem)
         with tuned(self.tuned):
             return squash(s.flatten(1).unflatten(1, (-1, IN_DIM)))
 
@@ -75,9 +98,19 @@ class Decoder(nn.Module):
         return self.layers(poses.flatten(2)).to(pose.dtype).sigmoid().unflatten(2, self.image)
 
 
+def channels_last(images: Tensor) -> Tensor:
+    """`contiguous` keeps one channel's strides, which the convolutions go by, and `vmap` refuses `channels_last`."""
+    return images.movedim(1, 3).clone(memory_format=torch.contiguous_format).movedim(3, 1)
+
+
 def is_hooked(*parts: nn.Module) -> bool:
     """A hook must see what its layer computes, so such a layer is neither fused with the next nor overwritten."""
     layers = (layer for part in parts for layer in part.modules())
     return torch.nn.modules.module._has_any_global_hook() or any(
         m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks for m in layers
     )
+
+
+def _is_plain_9x9(conv: nn.Conv2d) -> bool:
+    form = conv.kernel_size, conv.stride, conv.dilation, conv.padding, conv.groups
+    return form == ((9, 9), (1, 1), (1, 1), (0, 0), 1)

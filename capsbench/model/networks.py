@@ -12,6 +12,7 @@ from capsbench.console import size
 from capsbench.extensions.finding import Extension
 from capsbench.extensions.loading import PicklesWithSource, load_class
 from capsbench.model.layers import Decoder, Standardise
+from capsbench.model.layers import channels_last as channels_last  # users' networks import it from here
 from capsbench.routing.registry import check_options, router_class
 from capsbench.routing.router import Capsules, Router, Shape, route_children
 from capsbench.routing.votes import Votes
@@ -122,11 +123,6 @@ def build_router(settings: Settings, shape: Shape) -> Router:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def channels_last(images: Tensor) -> Tensor:
-    """`contiguous` keeps one channel's strides, which the convolutions go by, and `vmap` refuses `channels_last`."""
-    return images.movedim(1, 3).clone(memory_format=torch.contiguous_format).movedim(3, 1)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import capsbench
 from capsbench.kernels import backends, matmul, native
 from capsbench.kernels.conv import primary_conv
+from capsbench.kernels.guard import relative_errors
 from capsbench.kernels.passes import example_inputs
 from capsbench.routing.votes import Votes
 
@@ -52,6 +53,12 @@ def on(build, thread_count=1):
 def results(library, inputs, grad, zero_logit=False, detach=False):
     out, normaliser = library.forward(inputs, zero_logit, False)
     return [out, *library.backward(inputs, normaliser, grad, False, detach)]
+
+
+def with_gradients(function, *operands):
+    leaves = [x.detach().requires_grad_() for x in operands]
+    out = function(*leaves)
+    return [out, *torch.autograd.grad(out.square().sum(), leaves)]
 
 
 def assert_close(ours, exact, tolerance=2e-5):
@@ -99,11 +106,6 @@ def test_products_match_float64_for_any_strides(build, count, rows, depth, colum
         x = torch.randn(count, height, width)
         return {"rows": x, "columns": x.mT.contiguous().mT, "gaps": x.repeat(1, 2, 2)[:, ::2, ::2]}[layout]
 
-    def with_gradients(multiply, *operands):
-        leaves = [x.detach().requires_grad_() for x in operands]
-        out = multiply(*leaves)
-        return [out, *torch.autograd.grad(out.square().sum(), leaves)]
-
     a, b = matrix(rows, depth), matrix(depth, columns)
     with on(build, thread_count):
         assert_close(with_gradients(matmul.bmm, a, b), with_gradients(torch.bmm, a.double(), b.double()))
@@ -111,19 +113,56 @@ def test_products_match_float64_for_any_strides(build, count, rows, depth, colum
 
 @builds
 @given(st.integers(1, 9), st.integers(1, 70), st.integers(1, 70), st.integers(9, 34), st.integers(9, 34), threads)
+@example(2, 128, 192, 20, 20, 2)  # large enough to be streamed
 def test_the_convolution_matches_float64(build, batch, channels, outputs, height, width, thread_count):
     torch.manual_seed(0)
     x, weight = torch.randn(batch, channels, height, width), torch.randn(outputs, channels, 9, 9) / (9 * channels**0.5)
-
-    def with_gradients(convolve, *operands):
-        leaves = [x.requires_grad_() for x in operands]
-        out = convolve(*leaves)
-        return [out, *torch.autograd.grad(out.square().sum(), leaves)]
-
     exact = with_gradients(lambda *leaves: F.conv2d(*leaves, stride=2), x.double(), weight.double())
     with on(build, thread_count), backends.noting_backends() as used:
-        assert_close(with_gradients(primary_conv, x, weight), exact, 1e-4)
+        ours = with_gradients(primary_conv, x, weight)
+        assert torch.equal(with_gradients(lambda x: primary_conv(x, weight), x)[1], ours[1])  # as an attack takes it
+    assert_close(ours, exact, 1e-4)
     assert used == {build}
+
+
+@builds
+@given(st.integers(1, 18), st.integers(1, 4), st.integers(1, 70), st.integers(17, 42), st.integers(17, 42), threads)
+def test_the_stem_in_passing_matches_float64_and_repeats(build, batch, colours, channels, height, width, count):
+    # Sums are odd multiples of 1/16, so no rounding can move one across the ReLU's corner.
+    torch.manual_seed(0)
+    images, stem = (
+        torch.randint(2, (batch, colours, height, width)) / 8,
+        torch.randint(-1, 2, (channels, colours, 9, 9)),
+    )
+    operands = (
+        torch.randn(5, channels, 9, 9) / (9 * channels**0.5),
+        torch.randint(-4, 4, (channels,)) / 8 + 1 / 16,
+        stem,
+    )
+
+    def fused(threads):
+        with on(build, threads), pytest.MonkeyPatch.context() as patch:
+            patch.delattr(F, "conv2d")
+            return with_gradients(lambda w, *below: primary_conv(images, w, 0, *below), *(x.float() for x in operands))
+
+    def directly(weight, bias, stem):
+        return F.conv2d(F.conv2d(images.double(), stem, bias).relu(), weight, stride=2)
+
+    assert_close(ours := fused(count), with_gradients(directly, *(x.double() for x in operands)), 2e-4)
+    assert all(map(torch.equal, ours, fused(count)))
+
+
+@pytest.mark.parametrize(("side", "error"), [(20, 2e-5), (24, 2e-4), (32, 2e-5)])
+def test_large_tiles_round_no_worse_than_the_docs_say(side, error):
+    x, weight = torch.randn(2, 256, side, side).relu(), torch.randn(32, 256, 9, 9)
+    exact = with_gradients(lambda *leaves: F.conv2d(*leaves, stride=2), x.double(), weight.double())
+    assert max(relative_errors(with_gradients(primary_conv, x, weight), exact)) < error
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 20, 20), (2, 5, 8, 20)])
+def test_the_convolution_refuses_features_that_do_not_fit(shape):
+    with pytest.raises(RuntimeError, match="shapes that fit"):
+        primary_conv(torch.zeros(shape), torch.zeros(4, 5, 9, 9))
 
 
 @pytest.mark.parametrize("name", ["dynamic", "attention", "em", "inverted"])
@@ -221,7 +260,10 @@ def use_the_sanitised_build():
                     results(library, inputs, inputs[2], zero_logit=True)
             for channels, height, width in ((1, 9, 9), (67, 20, 25)):
                 x, weight = torch.randn(3, channels, height, width), torch.randn(19, channels, 9, 9)
-                primary_conv(x.requires_grad_(), weight).sum().backward()
+                with_gradients(primary_conv, x, weight)
+                images, stem = torch.rand(9, 3, height + 8, width + 8), torch.randn(channels, 3, 9, 9)
+                primary_conv(images, weight.requires_grad_(), 0, torch.randn(channels), stem).sum().backward()
+            matmul.bmm(torch.randn(2, 13, 130), torch.randn(2, 130, 71))
     print("clean", flush=True)
     job = native._job(inputs)
     library._route(job, sums=torch.empty(16), normaliser=torch.empty_like(inputs[3]))

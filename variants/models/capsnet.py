@@ -4,17 +4,14 @@ With several capsule layers, padded convolutional ones lie between the primary c
 """
 
 import math
-from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capsbench import Shape
 from capsbench.console import size
-from capsbench.kernels.backends import is_native
 from capsbench.model.backbone import build_backbone, primary_grid
-from capsbench.model.layers import IN_DIM, OUT_DIM, Decoder, PrimaryCapsules, is_hooked
-from capsbench.model.networks import Footprint, RoutedNetwork, Task, build_router, channels_last, seeded
+from capsbench.model.layers import IN_DIM, OUT_DIM, Decoder, PrimaryCapsules
+from capsbench.model.networks import Footprint, RoutedNetwork, Task, build_router, seeded
 from capsbench.model.stack import Stack, stack_sides
 from capsbench.settings.definition import Settings
 
@@ -72,17 +69,7 @@ class CapsNet(RoutedNetwork):
         return pose.flatten(1, 3), activation.flatten(1)
 
     def primary_capsules(self, images: Tensor) -> Tensor:
-        x = self.standardise(images)
-        if self.primary.tuned and (x.is_cuda or is_native(x)):
-            x = channels_last(x)
-        layers: list[Any] = list(self.stem) if isinstance(self.stem, nn.Sequential) else []
-        if list(map(type, layers)) != [nn.Conv2d, nn.ReLU] or is_hooked(self.stem, self.primary):
-            return self.primary(self.stem(x))
-        if (
-            x.is_cuda and self.primary.fast and layers[0].bias is not None
-        ):  # which takes the bias and the ReLU in passing
-            return self.primary(layers[0]._conv_forward(x, layers[0].weight, None), layers[0].bias)
-        return self.primary(F.relu(layers[0](x), inplace=True))
+        return self.primary.above(self.stem, self.standardise(images))
 
     @classmethod
     def router_shapes(cls, settings: Settings, task: Task) -> list[tuple[int, Shape]]:

@@ -1,12 +1,9 @@
 /* Batched matrix products with any strides, for processors whose widest vectors PyTorch's BLAS leaves unused. */
+#include "panel.h"
 #include "threads.h"
-#include "vector.h"
 
-#define PANEL_VECTORS (REGISTERS / 8)
-#define PANEL (PANEL_VECTORS * LANES) /* columns of b */
-#define DEPTH 128                     /* rows of b in a panel, which then stays in the nearest cache */
-#define SUMS (6 * PANEL_VECTORS)      /* vectors, held in registers */
-#define BAND 768                      /* rows of a that pass one panel, and stay in the cache for the next */
+#define DEPTH 128 /* rows of b in a panel, which then stays in the nearest cache */
+#define BAND 768  /* rows of a that pass one panel, and stay in the cache for the next */
 
 typedef struct {
     const float *data;
@@ -34,36 +31,24 @@ typedef struct {
     int64_t count, length, stride;
 } Runs;
 
-INLINE void multiply_tile(const Product *p, const Band *band, const Vector *panel, int64_t row, int rows, int vectors) {
-    Vector sums[SUMS] = {{0}};
-    const float *a = band->a + row * p->a.row_stride;
-    UNROLLED(r, rows) UNROLLED(v, vectors) __builtin_prefetch(band->out + (row + r) * p->columns + v * LANES, 1);
-    FOR(k, band->depth) UNROLLED(r, rows) {
-        float x = a[r * p->a.row_stride + k * p->a.column_stride];
-        UNROLLED(v, vectors) sums[r * vectors + v] += x * panel[k * PANEL_VECTORS + v];
-    }
-    UNROLLED(r, rows) UNROLLED(v, vectors) {
-        float *out = band->out + (row + r) * p->columns + v * LANES;
-        Vector sum = sums[r * vectors + v];
-        if (v < vectors - 1 || band->columns == vectors * LANES) {
-            store(out, band->is_first ? sum : sum + load(out));
-        } else {
-            FOR(lane, band->columns - v * LANES) out[lane] = band->is_first ? sum[lane] : sum[lane] + out[lane];
-        }
-    }
-}
-
-INLINE void multiply_band(const Product *p, const Band *band, const Vector *panel, Runs ahead, int vectors) {
-    const int rows = least(10, SUMS / vectors);
-    const int64_t share = divide_up(ahead.count * rows, band->rows);
-    int64_t row = 0, run = 0;
-    for (; row + rows <= band->rows; row += rows) {
+static void multiply_band(const Product *p, const Band *band, Panel b, Runs ahead) {
+    const int64_t share = divide_up(ahead.count * PANEL_ROWS, band->rows);
+    const int64_t width = divide_up(band->columns, LANES) * LANES;
+    for (int64_t row = 0, run = 0; row < band->rows; row += PANEL_ROWS) {
+        const int64_t rows = least(PANEL_ROWS, band->rows - row);
+        const Matrix a = {band->a + row * p->a.row_stride, rows, band->depth, p->a.row_stride, p->a.column_stride};
+        float *out = band->out + row * p->columns, spare[PANEL_ROWS][PANEL];
         for (int64_t end = least(run + share, ahead.count); run < end; run++)
             prefetch(ahead.start + run * ahead.stride, ahead.length);
-        multiply_tile(p, band, panel, row, rows, vectors);
+        FOR(r, rows) prefetch(out + r * p->columns, band->columns);
+        if (width == band->columns) {
+            multiply_panel((Panel){out, p->columns}, band->is_first ? SET : ADD, &a, b, width, NULL);
+            continue;
+        }
+        multiply_panel((Panel){spare[0], PANEL}, SET, &a, b, width, NULL);
+        FOR(r, rows) FOR(n, band->columns)
+            out[r * p->columns + n] = spare[r][n] + (band->is_first ? 0 : out[r * p->columns + n]);
     }
-    for (; row + 2 <= band->rows; row += 2) multiply_tile(p, band, panel, row, 2, vectors);
-    if (row < band->rows) multiply_tile(p, band, panel, row, 1, vectors);
 }
 
 static void pack(float *panel, const float *b, const Matrices *strides, int64_t depth, int64_t columns) {
@@ -106,11 +91,10 @@ static void multiply_part(const void *job, int64_t part, void *panel) {
         const Runs ahead = p->b.row_stride == 1 ? (Runs){next.b, next.columns, next.depth, p->b.column_stride}
                                                 : (Runs){next.b, next.depth, next.columns, p->b.row_stride};
         pack(panel, band.b, &p->b, band.depth, band.columns);
-        UNROLLED(v, PANEL_VECTORS)
-            if (divide_up(band.columns, LANES) == v + 1) multiply_band(p, &band, panel, ahead, v + 1);
+        multiply_band(p, &band, (Panel){panel, PANEL}, ahead);
     }
 }
 
 int capsbench_multiply(const Product *product) {
-    return run_parts(multiply_part, product, product->parts, DEPTH * PANEL * sizeof(float));
+    return run_tasks(multiply_part, product, product->parts, product->parts, DEPTH * PANEL * sizeof(float));
 }

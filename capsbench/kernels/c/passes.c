@@ -260,6 +260,6 @@ int capsbench_route(const Pass *pass) {
     Work *forward = pass->moments ? moments_forward : agree_forward;
     Work *backward = pass->moments ? moments_backward : agree_backward;
     Cache sizes;
-    return run_parts(pass->grad ? backward : forward, pass, pass->image_parts * pass->child_parts,
-                     lay_out(&sizes, pass, NULL));
+    const int64_t parts = pass->image_parts * pass->child_parts;
+    return run_tasks(pass->grad ? backward : forward, pass, parts, parts, lay_out(&sizes, pass, NULL));
 }

@@ -1,50 +1,52 @@
 #include "threads.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
 
+#define ALIGNMENT 64
+
 typedef struct {
     Work *work;
     const void *job;
-    int64_t part;
+    int64_t tasks;
     size_t scratch_bytes;
-    int failed;
-} Task;
+    _Atomic int64_t next;
+} Queue;
 
-static void *run_task(void *argument) {
-    Task *task = argument;
-    void *scratch;
-    if ((task->failed = posix_memalign(&scratch, 64, task->scratch_bytes))) return NULL;
+static void *serve(void *argument) {
+    Queue *queue = argument;
+    char *memory = malloc(queue->scratch_bytes + ALIGNMENT);
+    if (!memory) return NULL;
+    void *scratch = memory + ALIGNMENT - (uintptr_t)memory % ALIGNMENT;
 #ifdef __SSE__
     unsigned flags = _mm_getcsr();
     _mm_setcsr(flags | _MM_FLUSH_ZERO_ON); /* tiny couplings make denormals, which are slow on x86 */
 #endif
-    task->work(task->job, task->part, scratch);
+    for (int64_t task; (task = queue->next++) < queue->tasks;) queue->work(queue->job, task, scratch);
 #ifdef __SSE__
+    _mm_sfence(); /* streamed stores are not otherwise ordered */
     _mm_setcsr(flags);
 #endif
-    free(scratch);
+    free(memory);
     return NULL;
 }
 
-int run_parts(Work *work, const void *job, int64_t parts, size_t scratch_bytes) {
-    Task tasks[parts];
-    for (int64_t part = 0; part < parts; part++) tasks[part] = (Task){work, job, part, scratch_bytes, 0};
+int run_tasks(Work *work, const void *job, int64_t tasks, int64_t threads, size_t scratch_bytes) {
+    Queue queue = {work, job, tasks, scratch_bytes, 0};
 #ifdef _OPENMP
     /* These are PyTorch's own threads. New ones would have to share the cores with them while they spin. */
-#pragma omp parallel for schedule(static, 1) if (parts > 1)
-    for (int64_t part = 0; part < parts; part++) run_task(&tasks[part]);
+#pragma omp parallel for schedule(static, 1) if (threads > 1)
+    for (int64_t thread = 0; thread < threads; thread++) serve(&queue);
 #else
-    pthread_t threads[parts];
+    pthread_t helpers[threads];
     int64_t started = 0;
-    while (started < parts - 1 && !pthread_create(&threads[started], NULL, run_task, &tasks[started])) started++;
-    for (int64_t part = started; part < parts; part++) run_task(&tasks[part]);
-    while (started) pthread_join(threads[--started], NULL);
+    while (started < threads - 1 && !pthread_create(&helpers[started], NULL, serve, &queue)) started++;
+    serve(&queue);
+    while (started) pthread_join(helpers[--started], NULL);
 #endif
-    int failed = 0;
-    for (int64_t part = 0; part < parts; part++) failed |= tasks[part].failed;
-    return failed;
+    return queue.next < tasks;
 }

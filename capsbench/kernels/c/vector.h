@@ -4,17 +4,23 @@
 
 #include <stdint.h>
 #include <string.h>
+#ifdef __SSE__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 #define LANES 16
+#define STREAMING_STORE _mm512_stream_ps
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(__AVX2__)
 #define LANES 8
+#define STREAMING_STORE _mm256_stream_ps
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
 #else
 #define LANES 4
+#define STREAMING_STORE _mm_stream_ps
 #define EVEN_LANES 0, 2, 4, 6
 #define ODD_LANES 1, 3, 5, 7
 #endif
@@ -31,6 +37,7 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES), aligned(1)));
 
 #ifdef __clang__
 #define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
@@ -51,6 +58,19 @@ INLINE Vector load(const float *from) {
 }
 
 INLINE void store(float *to, Vector x) { memcpy(to, &x, sizeof x); }
+
+/* A store that bypasses the cache, to an aligned address. */
+INLINE void stream(float *to, Vector x) {
+#ifdef __SSE__
+    STREAMING_STORE(to, x);
+#else
+    store(to, x);
+#endif
+}
+
+INLINE Integers load_mask(const int8_t *from) { return __builtin_convertvector(*(const Bytes *)from, Integers); }
+
+INLINE void store_mask(int8_t *to, Integers mask) { *(Bytes *)to = __builtin_convertvector(mask, Bytes); }
 
 INLINE void prefetch(const float *from, int64_t count) {
     for (int64_t n = 0; n < count; n += 16) __builtin_prefetch(from + n, 0, 2); /* lines of 64 bytes, to level 2 */
