@@ -25,7 +25,12 @@ SHIPPED = {
         "svhn": "c8dcc87a6a7b2e2f",
     },
     "backbone": {"conv": "63714ed1b0a8e70d", "resnet": "8a66efc4c42756bb"},
-    "model": {"capsnet": "fa6f9e99460d6e4a", "cnn": "0d617a107df2f35b", "matrix": "e8308d8f94e6833e"},
+    "model": {
+        "capsnet": "fa6f9e99460d6e4a",
+        "cnn": "0d617a107df2f35b",
+        "cnn-matched": "4a73150b02c8e0fd",
+        "matrix": "e8308d8f94e6833e",
+    },
     "loss": {"cross-entropy": "7e8048065b198b90", "margin": "bf800ad09b22ef72", "spread": "f9c3e6473fbd8c8c"},
     "optimiser": {"adam": "dc104c2c300fc690", "adamw": "08a0ef232e3dcf78", "sgd": "8c6610b401728729"},
     "probe": {
