@@ -11,6 +11,7 @@ from zlib import crc32
 
 import numpy as np
 import psutil
+import pytest
 import torch
 from PIL import Image
 
@@ -18,6 +19,7 @@ import capsbench
 from capsbench.data.catalog import load_dataset, load_source
 from capsbench.data.splits import split
 from capsbench.extensions.finding import Extension, builtin
+from capsbench.kernels.guard import has_bf16
 from capsbench.records.folders import RunFolder, read_runs
 from capsbench.records.schema import Record
 from capsbench.routing.votes import Votes
@@ -34,6 +36,8 @@ WOBBLE = (0, 0.002, -0.001)
 CPU = torch.device("cpu")
 RUNS = Path("results/runs")
 TINY = {"dataset": "digits", "preset": "quick", "channels": 8, "types": 2, "batch_size": 16, "max_steps": 4}
+IS_OLDER_CARD = torch.cuda.is_available() and not has_bf16(torch.device("cuda"))
+skip_on_older_cards = pytest.mark.skipif(IS_OLDER_CARD, reason="cards before Ampere use neither Triton nor bf16")
 
 
 def tiny(**choices):
@@ -213,7 +217,6 @@ def free_port():
 def browser_page():
     import shutil
 
-    import pytest
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")

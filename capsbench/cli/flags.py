@@ -34,7 +34,7 @@ Jobs = Annotated[int | None, typer.Option(min=1, max=256, help="Runs at once. By
 TimeLimit = Annotated[str | None, typer.Option(help="Stop cleanly after, say, 90m or 2h.")]
 NoMlflow = Annotated[bool, typer.Option("--no-mlflow", help="Write records only.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-Deterministic = Annotated[bool, typer.Option("--deterministic", help="On CUDA, use repeatable kernels only.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="On a GPU, use repeatable kernels only.")]
 Compile = Annotated[
     bool | None, typer.Option("--compile/--no-compile", help="torch.compile. By default on CUDA, from 100,000 steps.")
 ]

@@ -20,12 +20,13 @@ from urllib.request import url2pathname
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from capsbench.console import say, stderr
+from capsbench.console import say, size, stderr
 from capsbench.errors import UserError
 from capsbench.files import make_writable_folder, replacing
 
 SILENCE_SECONDS = 30  # a server that sends nothing for this long is given up
 LOCK_SECONDS = 3600
+BAD_RANGE = 416  # HTTP's status
 NEARBY = 4  # levels of the data folder
 
 
@@ -87,15 +88,25 @@ def fetch(archive: Archive, data_dir: Path) -> None:
 
 
 def _download_and_unpack(archive: Archive, data_dir: Path) -> None:
-    target, causes = data_dir / archive.path, []
-    for url in archive.urls():
+    """What a broken download got is kept, and the next goes on from it. If that spoils the file, it starts afresh."""
+    target, causes, urls = data_dir / archive.path, [], archive.urls()
+    begun = target.with_name(f"{target.name}.begun")
+    while urls:
+        url, start = urls.pop(0), begun.stat().st_size if begun.exists() else 0
         try:
-            _download(url, target)
+            _download(url, begun, start)
+            begun.replace(target)
             _unpack(archive, data_dir, "")
             return
         except (OSError, ValueError) as error:
+            is_spoilt = target.exists() or getattr(getattr(error, "response", None), "status_code", 0) == BAD_RANGE
             target.unlink(missing_ok=True)
-            causes.append(f"{url} ({getattr(error, 'strerror', None) or error})")
+            if is_spoilt or (begun.exists() and not begun.stat().st_size):
+                begun.unlink(missing_ok=True)
+            if is_spoilt and start:
+                urls.insert(0, url)
+            else:
+                causes.append(f"{url} ({getattr(error, 'strerror', None) or error})")
     missing = next(name for name in archive.files if not archive.locate(data_dir, name))
     raise UserError(
         f"{data_dir / missing} is missing, and could not be fetched from {' or '.join(causes)}. "
@@ -103,15 +114,16 @@ def _download_and_unpack(archive: Archive, data_dir: Path) -> None:
     )
 
 
-def _download(url: str, target: Path) -> None:
+def _download(url: str, begun: Path, start: int) -> None:
     import pooch
 
-    say(f"Downloading {url}", whole=True)
-    with replacing(target) as file:
-        if url.startswith("file:"):
-            file.write(Path(url2pathname(urlsplit(url).path)).read_bytes())
-        else:
-            pooch.HTTPDownloader(progressbar=stderr.is_terminal, timeout=SILENCE_SECONDS)(url, file, None)
+    say(f"Downloading {url}" + (f", from {size(start)} on" if start else ""), whole=True)
+    if url.startswith("file:"):
+        shutil.copyfile(url2pathname(urlsplit(url).path), begun)
+        return
+    headers = {"Range": f"bytes={start}-"} if start else {}
+    with begun.open("ab") as file:
+        pooch.HTTPDownloader(stderr.is_terminal, timeout=SILENCE_SECONDS, headers=headers)(url, file, None)
 
 
 def _alike(data_dir: Path, name: str) -> list[Path]:

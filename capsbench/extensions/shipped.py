@@ -14,7 +14,7 @@ SHIPPED = {
     "dataset": {
         "affnist": "0d9fe573300fb4d6",
         "affnist-synth": "87c5dec37292a220",
-        "cifar10": "8a2b094f55500a2a",
+        "cifar10": "e2ed51b6284a9273",
         "digits": "77eec47cfaa6abf8",
         "fashion-mnist": "ed8c4804dab58a3c",
         "mnist": "28e0363dc3960b3b",

@@ -10,6 +10,8 @@ from capsbench.errors import describe
 
 TOLERANCE = {False: 1e-3, True: 5e-2}  # relative error, without and with bf16
 
+_unbuilt: list[str] = []
+
 
 def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
@@ -25,11 +27,20 @@ def proves_right(name: str, errors: Callable[[], list[float]], bf16: bool) -> bo
         error = max(errors())
         if error < TOLERANCE[bf16]:
             return True
-        cause = f"it differs from PyTorch by {error:.1e}"
-    except Exception as failure:  # Triton is absent, has no C compiler, or cannot build for this card
-        cause = describe(failure)
-    say(f"The Triton {name} kernel is not used, and PyTorch takes its place: {cause}")
+        say(f"The Triton {name} kernel is not used, and PyTorch takes its place: it is off by {error:.1e}.")
+    except Exception as failure:
+        _notice_unbuilt(describe(failure))
     return False
+
+
+def _notice_unbuilt(cause: str) -> None:
+    """Once, since what stops one kernel most often stops all, each with a message of its own."""
+    if not _unbuilt:
+        say(
+            f"A Triton kernel cannot be built, and PyTorch takes its place, as for any other that cannot: {cause} "
+            "Triton needs a C compiler and Python's headers (Python.h)."
+        )
+    _unbuilt.append(cause)
 
 
 def relative_errors(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> list[float]:

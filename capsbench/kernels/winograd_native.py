@@ -173,7 +173,7 @@ def _differentiate(ctx: Any, grad: Tensor, *unused: None) -> tuple[Tensor | None
     x, weight, *stem, values, active = ctx.saved_tensors
 
     def directly(weight: Tensor, *below: Tensor) -> Tensor:
-        maps = F.conv2d(F.conv2d(x, *below).relu() if stem else below[0], weight, stride=2)
+        maps = F.conv2d(F.conv2d(x, below[0], below[1]).relu() if stem else below[0], weight, stride=2)
         return F.pad(maps, (0, grad.shape[2] - maps.shape[3], 0, grad.shape[1] - maps.shape[2])).permute(0, 2, 3, 1)
 
     if torch.is_grad_enabled():  # the gradient will itself be differentiated

@@ -24,8 +24,8 @@ CRASHED = "its process crashed"
 
 def run_cuda_tests(results_dir: Path, device: torch.device, deadline: float) -> Checks | None:
     """Those that have not run yet with this code on this hardware."""
-    if not ((CHECKOUT / "tests/training/test_cuda.py").exists() and find_spec("pytest")):
-        say("The CUDA tests are left out: they need a checkout, and pytest.")
+    if not ((CHECKOUT / "tests/training/test_cuda.py").exists() and all(map(find_spec, ("pytest", "hypothesis")))):
+        say("The CUDA tests cannot run: they need a checkout, pytest and hypothesis.")
         return None
     here = environment(device)
     checks = Checks(hardware=here.hardware.label, code=here.code)

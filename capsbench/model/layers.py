@@ -11,8 +11,9 @@ from capsbench.kernels import matmul
 from capsbench.kernels.backends import is_native
 from capsbench.kernels.conv import primary_conv
 from capsbench.kernels.fusions import squash, tuned
+from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM
 
-IN_DIM, OUT_DIM = 8, 16
+IN_DIM, OUT_DIM = 8, POSE_DIM
 
 
 class Standardise(nn.Module):
@@ -84,10 +85,14 @@ class TunedLinear(nn.Linear):
 class Decoder(nn.Module):
     def __init__(self, classes: int, image: tuple[int, int, int], masked: bool, tuned: bool = False) -> None:
         super().__init__()
-        linear = TunedLinear if tuned else nn.Linear
+        linear, (first, second) = TunedLinear if tuned else nn.Linear, DECODER_WIDTHS
         self.image, self.masked = image, masked
         self.layers = nn.Sequential(
-            linear(classes * OUT_DIM, 512), nn.ReLU(), linear(512, 1024), nn.ReLU(), linear(1024, math.prod(image))
+            linear(classes * OUT_DIM, first),
+            nn.ReLU(),
+            linear(first, second),
+            nn.ReLU(),
+            linear(second, math.prod(image)),
         )
 
     def forward(self, pose: Tensor, labels: Tensor) -> Tensor:

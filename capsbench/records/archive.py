@@ -28,6 +28,10 @@ class Checks(Document):
     def failures(self) -> list[str]:
         return [test for test, outcome in self.outcomes.items() if outcome not in ("passed", "skipped")]
 
+    @property
+    def is_well(self) -> bool:
+        return "passed" in self.outcomes.values() and not self.failures
+
 
 class Merged(NamedTuple):
     added: list[Document]

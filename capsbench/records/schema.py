@@ -1,13 +1,15 @@
 """The run record: all that is known about one run. docs/records.md describes each field."""
 
+import math
 from datetime import datetime
+from itertools import pairwise
 from typing import Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
 from capsbench.errors import UserError
 from capsbench.probes.results import Evidence, Point
-from capsbench.settings.definition import Option, Settings
+from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
 from capsbench.settings.wording import title
 from capsbench.training.progress import Fraction, Part, Progress
 
@@ -122,6 +124,15 @@ class Record(Document, Progress):
     @property
     def title(self) -> str:
         return title(self.settings, self.router_options)
+
+    @property
+    def classifier_parameters(self) -> int | None:
+        """All but the decoder's, which classifies nothing. Networks are compared in size by this."""
+        if not (self.metrics and self.data):
+            return None
+        widths = (POSE_DIM * len(self.data.classes), *DECODER_WIDTHS, math.prod(self.data.image))
+        decoder = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+        return self.metrics.parameters - (0 if self.metrics.reconstruction_mse is None else decoder)
 
     @property
     def warnings(self) -> dict[str, str]:

@@ -82,7 +82,7 @@ def cost_tables(cells: Sequence[Cell], benches: Sequence[Bench] = ()) -> list[Ta
         "Training (images/s)": training,
         "Inference (images/s)": speed("inference_images_per_second"),
         "Peak memory (MB)": lambda cell: summary(cell, attrgetter("metrics.peak_memory_bytes"), 1e-6, 0),
-        "Parameters": lambda cell: summary(cell, attrgetter("metrics.parameters"), 1, 0),
+        "Parameters": lambda cell: summary(cell, attrgetter("classifier_parameters"), 1, 0),
         "MFLOPs": flops,
     }
     note = "Speeds leave out warm-up, and all runs that shared their device."
@@ -91,6 +91,9 @@ def cost_tables(cells: Sequence[Cell], benches: Sequence[Bench] = ()) -> list[Ta
         here = [replace(c, runs={r.settings.seed: r for r in c.done if machine(r) == name}) for c in cells]
         rates = by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", here, training)
         costs = by_cell(f"cost-{slug(name)}", f"Cost on {name}", [cell for cell in here if cell.runs], columns)
-        units = "Memory: the tensors of one step. MFLOPs: the convolutions and matrix products that classify one image."
+        units = (
+            "Memory: the tensors of one step, and on CUDA the libraries' workspaces. Parameters: without the decoder. "
+            "MFLOPs: the convolutions and matrix products that classify one image."
+        )
         tables += [replace(rates, notes=[note]), replace(costs, notes=[f"{note} {units}"])]
     return tables

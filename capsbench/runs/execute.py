@@ -159,7 +159,7 @@ def _train(
             kernels=sorted({*record.execution.kernels, *used}),
             cuda_graph=training.step.graphed,
             compiled=training.step.compiled,
-            deterministic=runtime.deterministic or device.type == "cpu",
+            deterministic=torch.are_deterministic_algorithms_enabled() or device.type == "cpu",
             resumed_at_steps=record.execution.resumed_at_steps + ([record.step] if state else []),
         )
         folder.write(record)

@@ -14,6 +14,7 @@ PROTOCOL_VERSION = 1
 TUNING_SEED = 1_000_003  # kept for choosing learning rates; no table of test accuracy shows it
 LABELS = {"preset", "dataset", "data_path", "router_path", "paths"}  # they name things and shape no number
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
+POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
 
 Option = bool | int | float | str | None | list[Any]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]

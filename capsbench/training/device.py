@@ -7,16 +7,21 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from capsbench.errors import UserError
+from capsbench.errors import UserError, describe
 
 # glibc's mallopt. Freed blocks are kept, or each step would map its large tensors afresh.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 KEEP_FREED, GLIBC_DEFAULTS = {M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0}, {M_TRIM_THRESHOLD: 2**26, M_MMAP_MAX: 2**16}
+WHICH_TORCH = (
+    f"install a torch that suits it and its driver, from pytorch.org/get-started. This one is {torch.__version__}. "
+    "A build for CUDA 13 needs driver 580 and compute capability 7.5; older cards need one for CUDA 12.6, and on "
+    "Windows PyPI's has no CUDA. Or use --device cpu."
+)
 
 
 def available_devices() -> list[str]:
@@ -32,8 +37,20 @@ def find_device(given: object) -> torch.device:
     device = torch.device("cuda", int(match[1] or 0)) if match[0].startswith("cuda") else torch.device(match[0])
     count = torch.get_device_module(device).device_count()
     if (device.index or 0) >= count:
-        raise UserError(f"The device {name} is absent: PyTorch sees {count} of its kind here. Try --device cpu.")
+        advice = f"If there is a card: {WHICH_TORCH}" if device.type == "cuda" and not count else "Try --device cpu."
+        raise UserError(f"The device {name} is absent: PyTorch sees {count} of its kind here. {advice}")
+    if device.type == "cuda":
+        _require_working(device)
     return device
+
+
+@cache
+def _require_working(device: torch.device) -> None:
+    """PyTorch counts a card even if it was built without code for it."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"PyTorch cannot drive {device} ({describe(error)}). To use the card, {WHICH_TORCH}") from error
 
 
 @contextmanager
@@ -56,8 +73,12 @@ def configured(device: torch.device, deterministic: bool = False, threads: int |
             stack.enter_context(torch.device("cpu"))
         change(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
         change(torch.get_num_threads, torch.set_num_threads, threads or torch.get_num_threads())
-        tf32 = "high" if device.type == "cuda" else "highest"
-        change(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, tf32)
+        # PyTorch's older switch cannot be read while the newer ones disagree with it, and writing it sets them.
+        for switches in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv):
+            stack.callback(setattr, switches, "fp32_precision", switches.fp32_precision)
+            switches.fp32_precision = "ieee"
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
         compiler = torch.compiler.config  # each kind of run in this process is one recompilation
         change(lambda: compiler.recompile_limit, partial(setattr, compiler, "recompile_limit"), 256)
         if platform.libc_ver()[0] == "glibc":
@@ -71,6 +92,7 @@ def configured(device: torch.device, deterministic: bool = False, threads: int |
                 warnings.filterwarnings("ignore", expected)  # both come from rehearsing a step before its capture
             cudnn = torch.backends.cudnn
             change(lambda: cudnn.benchmark, partial(setattr, cudnn, "benchmark"), not deterministic)
+        if device.type != "cpu":
             change(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, deterministic)
         yield
 

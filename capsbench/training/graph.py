@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 REHEARSALS = 3
 LOSS_TOLERANCE = 0.02
 CHANGE_TOLERANCE = 0.3  # Adam's first steps follow each gradient's sign, which rounding can flip
+STREAMS = 32  # in PyTorch's pool, which then gives the same ones again
+
+_graphs = WeakValueDictionary[torch.cuda.Stream, torch.cuda.CUDAGraph]()
 
 
 def capture(
@@ -34,9 +38,12 @@ def capture(
             run()
         return loss.item(), _flat(weights) - before
 
-    side = _side_stream(loss.device)
+    # Destroying a graph frees its stream's cuBLAS workspace, so no two that are alive may share a stream.
+    side = next((stream for stream in _streams(loss.device) if stream not in _graphs), None)
+    if side is None:
+        raise RuntimeError(f"{STREAMS} other graphs are in use")
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
+    graph = _graphs[side] = torch.cuda.CUDAGraph()
     try:
         with torch.cuda.stream(side):
             expected, expected_change = rehearse(step_without_host)
@@ -53,9 +60,9 @@ def capture(
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """They are used again, since cuBLAS may keep a workspace for each stream that it has seen."""
+    return [torch.cuda.Stream(device) for _ in range(STREAMS)]
 
 
 def _flat(weights: Sequence[Tensor]) -> Tensor:

@@ -8,10 +8,10 @@ import capsbench
 from capsbench.kernels import fusions
 from capsbench.kernels.conv import space_to_depth_conv
 
-from helpers import training
+from helpers import skip_on_older_cards, training
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, skip_on_older_cards]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

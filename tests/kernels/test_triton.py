@@ -5,12 +5,13 @@ from importlib import import_module
 import pytest
 import torch
 
-from capsbench.kernels import passes
+from capsbench.kernels import guard, passes
 from capsbench.routing.votes import Votes
 
-from helpers import float64_pass
+from helpers import float64_pass, skip_on_older_cards
 
 pytest.importorskip("triton")
+pytestmark = skip_on_older_cards
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 # batch, children, in_dim, parents, out_dim
@@ -48,7 +49,8 @@ def test_the_check_at_the_start_of_a_run_accepts_a_right_kernel_and_rejects_a_wr
         monkeypatch.setattr(module, "backward", lambda *a, f=spoil: [*backward(*a)[:-1], f(backward(*a)[-1])])
         assert not check(kind, (4, 9, 8, 3, 16), DEVICE, False, False, False)
     monkeypatch.setattr(module, "forward", lambda *a: 1 / 0)
-    assert not check(kind, (4, 9, 8, 3, 16), DEVICE, False, False, False)
+    monkeypatch.setattr(guard, "_unbuilt", [])
+    assert not any(check(kind, (batch, 9, 8, 3, 16), DEVICE, False, False, False) for batch in (4, 5, 6))
     assert capsys.readouterr().err.count("PyTorch takes its place") == 3
 
 

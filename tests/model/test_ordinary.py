@@ -18,6 +18,7 @@ from helpers import ROUTERS, SINKHORN, train
 
 NETWORKS = {"capsnet": {}, "em": {"router": "em"}, "resnet": {"backbone": "resnet"}, "cnn": {"model": "cnn"}}
 NETWORKS |= {"deep": {"capsule_layers": 3, "padding": "same"}, "matrix": {"preset": "matrix"}}
+NETWORKS |= {"cnn-matched": {"model": "cnn-matched"}}
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 
 

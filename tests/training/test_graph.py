@@ -1,7 +1,6 @@
 """The guard on a CUDA graph, with stand-ins for graphs that are right and wrong."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +8,28 @@ import torch
 from capsbench.training import graph
 
 from helpers import training
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Its `streams` are those that were captured on."""
+
+    class Graph:
+        streams = []
+
+        def replay(self):
+            Graph.work()
+
+    stand_ins = {
+        "Stream": lambda device: object(),
+        "CUDAGraph": Graph,
+        "graph": lambda _, stream: nullcontext(Graph.streams.append(stream)),
+        **dict.fromkeys(("stream", "synchronize", "set_sync_debug_mode"), lambda *_: nullcontext()),
+    }
+    for name, own in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, own)
+    yield Graph
+    graph._streams.cache_clear()
 
 
 def without_update(step):
@@ -19,20 +40,23 @@ def without_update(step):
     ("replay", "complaint"),
     [(lambda step: step.run_eagerly(), ""), (lambda step: None, "loss of nan"), (without_update, "change the weights")],
 )
-def test_only_a_graph_that_does_what_the_step_does_is_used(replay, complaint, monkeypatch, capsys):
-    step, streams = training().step, []
-    stand_ins = {
-        "Stream": streams.append,
-        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: replay(step)),
-        **dict.fromkeys(("stream", "graph", "synchronize", "set_sync_debug_mode"), lambda *_, **__: nullcontext()),
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    start = {name: tensor.clone() for name, tensor in step.state().items()}
-    for _ in range(2):
-        step._capture(lambda: step.restore(start))
-    graph._side_stream.cache_clear()
-    assert step.graphed == (not complaint) and complaint in capsys.readouterr().err and len(streams) == 1
+def test_only_a_graph_that_does_what_the_step_does_is_used(replay, complaint, stand_in, capsys):
+    step = training().step
+    start, stand_in.work = {name: tensor.clone() for name, tensor in step.state().items()}, lambda: replay(step)
+    step._capture(lambda: step.restore(start))
+    assert step.graphed == (not complaint) and complaint in capsys.readouterr().err
+
+
+def test_graphs_that_are_alive_share_no_stream_and_a_dead_one_leaves_its_own(stand_in):
+    loss = torch.zeros(())
+    stand_in.work = loss.zero_
+    alive = [graph.capture(loss.zero_, lambda: None, loss) for _ in range(graph.STREAMS)]
+    assert len(set(stand_in.streams)) == len(alive)
+    with pytest.raises(RuntimeError, match="other graphs are in use"):
+        graph.capture(loss.zero_, lambda: None, loss)
+    del alive[3]
+    graph.capture(loss.zero_, lambda: None, loss)
+    assert stand_in.streams[-1] is stand_in.streams[3]
 
 
 def test_a_gpu_is_never_given_more_than_about_a_second_of_steps_ahead(monkeypatch):
