@@ -31,7 +31,7 @@ published: $(VENV)/.installed
 	$(BIN)/python docs/figures.py
 
 # For a machine with no network: the wheels that it lacks, unpacked. There, set PYTHONPATH=carried.
-LACKING ?= pydantic platformdirs pytest hypothesis
+LACKING ?= pydantic platformdirs lazy-loader cloudpickle pytest hypothesis
 TARGET_PYTHON ?= 3.12
 TARGET_PLATFORM ?= manylinux2014_x86_64
 carried:

@@ -1,21 +1,26 @@
-"""Messages and progress bars. They go to standard error, which leaves standard output to results."""
+"""The terminal. Messages and progress go to standard error, which leaves standard output to results."""
 
 import re
+import shlex
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
 from capsbench.errors import UserError, without_secrets
 
 WIDTH = 80
 REFRESH_SECONDS = 0.5
+GAP, WIDEST_COLUMN = 2, 26  # longer text in a table may wrap
 
+stdout = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
@@ -26,6 +31,41 @@ def say(message: str, whole: bool = False) -> None:
         indent = " " * (len(line) - len(line.lstrip()) + 2)
         wrapped = textwrap.fill(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
         stderr.print(wrapped, soft_wrap=True)
+
+
+def wrapped(text: str, indent: str = "", more_indent: str | None = None) -> list[str]:
+    later, width = indent if more_indent is None else more_indent, min(stdout.width, WIDTH)
+    return textwrap.TextWrapper(width, indent, later, break_long_words=False, break_on_hyphens=False).wrap(text)
+
+
+def command_lines(command: str, indent: str = "") -> list[str]:
+    """To be pasted into a shell."""
+    lines = [indent]
+    for word in (shlex.quote(word) for word in shlex.split(command)):
+        is_full = lines[-1].strip() and len(lines[-1]) + len(word) + 2 > WIDTH
+        lines[-1:] = [f"{lines[-1]}\\", f"{indent}    {word} "] if is_full else [f"{lines[-1]}{word} "]
+    return [line.rstrip() for line in lines]
+
+
+def table_lines(columns: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> list[str]:
+    """Columns that do not fit go on in another block, beside the first `labels`, which name the rows."""
+    widths = [
+        max([*map(cell_len, " ".join((name, *texts)).split()), min(WIDEST_COLUMN, max(map(cell_len, texts)))])
+        for name, *texts in zip(columns, *rows, strict=True)
+    ]
+    blocks: list[list[int]] = []
+    for column in range(min(labels, len(columns) - 1), len(columns)):
+        if not blocks or sum(widths[n] + GAP for n in blocks[-1]) + widths[column] > stdout.width:
+            blocks.append(list(range(min(labels, column))))
+        blocks[-1].append(column)
+    lines = []
+    for block in blocks:
+        heads = [Column(columns[n], overflow="fold") for n in block]
+        table = Table(*heads, box=None, padding=(0, GAP, 0, 0), pad_edge=False, show_header=any(columns))
+        for row in rows:
+            table.add_row(*(row[n] for n in block))
+        lines += ["", *("".join(segment.text for segment in line).rstrip() for line in stdout.render_lines(table))]
+    return lines[1:]
 
 
 @contextmanager
@@ -98,3 +138,7 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))

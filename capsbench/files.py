@@ -37,6 +37,12 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise CannotWrite(f"Cannot write {path}: {error.strerror}.") from error
 
 
+def remove_drafts(folder: Path, name: str = "*") -> None:
+    """Those that a killed process left."""
+    for draft in folder.glob(f".{name}.*.part"):
+        draft.unlink(missing_ok=True)
+
+
 def set_aside(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
     return path.rename(next(name for name in names if not name.exists()))

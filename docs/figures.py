@@ -13,10 +13,10 @@ from capsbench.records.results import Results, read_results
 from capsbench.report.build import Report, build_report
 from capsbench.report.probes import ONE_ATTACK
 from capsbench.report.speed import step_time_ratio
-from capsbench.report.statistics import SAME
 from capsbench.report.table import signed
 from capsbench.report.verdicts import Comparison
 from capsbench.settings.names import BASELINE
+from capsbench.verdicts.statistics import SAME
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

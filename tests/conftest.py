@@ -12,10 +12,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which torch 2.11's FLOP counter does
 
+from capsbench.api.sweep import Study
 from capsbench.cli import main
-from capsbench.console import stderr
-from capsbench.experiment.sweep import Study
-from capsbench.grids import stdout
+from capsbench.console import stderr, stdout
 from capsbench.kernels.backends import noting_backends
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # here and in subprocesses alike, or their weights would differ

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import torch
 
-from capsbench.bench.contender import Contender
 from capsbench.bench.passes import time_passes
 from capsbench.bench.peer import peer_step
 from capsbench.bench.startup import first_step_seconds
 from capsbench.bench.timing import Work, time_in_turn
+from capsbench.bench.workload import Workload
 from capsbench.console import progress_bar
 from capsbench.errors import UserError
 from capsbench.kernels.guard import has_bf16
@@ -98,12 +98,12 @@ def _task(size: Size) -> Task:
 def _time_together(
     entrants: Sequence[Entrant], peers: dict[str, Work], bench: Bench, device: torch.device
 ) -> list[Measurement]:
-    attempts = (_if_it_fits(partial(Contender, s, m, device), s, m, device) for _, s, m in entrants)
-    built = [contender for contender in attempts if contender]
-    for contender in built:  # each fitted beside those before it, and must now fit beside all
-        for work in contender.work.values():
-            _if_it_fits(work, contender.settings, contender.measurement, device)
-    ready = [contender for contender in built if not contender.measurement.error]
+    attempts = (_if_it_fits(partial(Workload, s, m, device), s, m, device) for _, s, m in entrants)
+    built = [workload for workload in attempts if workload]
+    for workload in built:  # each fitted beside those before it, and must now fit beside all
+        for work in workload.work.values():
+            _if_it_fits(work, workload.settings, workload.measurement, device)
+    ready = [workload for workload in built if not workload.measurement.error]
     outsiders = [Measurement(size=entrants[0][2].size, router=name, path="peer", children=0) for name in peers]
     rates = bench.matmul_flops_per_second, bench.copy_bytes_per_second
     for name in ("step", "inference", "router"):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from capsbench.bench.contender import random_dataset
 from capsbench.bench.timing import Work
+from capsbench.bench.workload import random_dataset
 from capsbench.data.scenes import to_pixels
 from capsbench.errors import UserError, describe
 from capsbench.records.bench import Size

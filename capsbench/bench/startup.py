@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from capsbench.bench.contender import random_dataset
+from capsbench.bench.workload import random_dataset
 from capsbench.records.bench import Measurement
 from capsbench.records.folders import read_runs
 from capsbench.settings.choices import Choices

@@ -12,7 +12,7 @@ from capsbench.errors import UserError, unknown
 from capsbench.records.bench import ROUNDS
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.settings.choices import check_choice
-from capsbench.settings.study import load_study
+from capsbench.settings.study import main_routers
 
 PATHS = ("plain", "tuned", "compiled")
 LIMITS = {"batch": (1, 65536), "image_size": (1, 1024), "classes": (2, 10000), "capsule_layers": (1, 8)}
@@ -53,12 +53,12 @@ def bench(
         raise UserError("Give --dataset or --image-size, not both.")
     lists = {"batch": batch_size, "image_size": image_size, "classes": classes, "capsule_layers": capsule_layers}
 
-    from capsbench.experiment.benchmark import Request, benchmark
+    from capsbench.bench.request import Request, benchmark
     from capsbench.report.bench import bench_tables
     from capsbench.report.terminal import tables_lines
 
     request = Request(
-        routers=flags.split_list(router, "--router") or load_study("main", {})[0]["router"],
+        routers=flags.split_list(router, "--router") or main_routers(),
         choices=flags.single(flags.option_grid(option)) | {"preset": check_choice("preset", preset, from_text=True)},
         paths=paths,
         axes={axis: _numbers(axis, texts) for axis, texts in lists.items() if texts},

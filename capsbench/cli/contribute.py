@@ -29,7 +29,7 @@ def contribute(
 
     It leaves one archive, for `capsbench merge`. The same command again goes on where this one stopped.
     """
-    from capsbench.experiment.contribute import contribute
+    from capsbench.studies.contribute import contribute
 
     seconds = parse_duration(time_limit, "--time-limit")
     checks, runs, exit_status = contribute(axes, seconds, out, device, results_dir, data_dir)

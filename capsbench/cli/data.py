@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from capsbench.cli import flags
-from capsbench.console import say
+from capsbench.console import say, wrapped
 from capsbench.errors import UserError, describe, without_secrets
 from capsbench.extensions.finding import Extension
-from capsbench.grids import wrapped
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.settings.names import builtin_datasets, find_dataset
+from capsbench.settings.resources import data_folder
 
 
 def data(
@@ -28,8 +28,7 @@ def data(
     references = flags.split_list(names, "The list of data sets") or builtin_datasets()
     found = {reference: find_dataset(reference) for reference in references}
 
-    from capsbench.data.download import data_folder
-    from capsbench.experiment.data import look_at
+    from capsbench.api.data import look_at
 
     folder, is_well = data_folder(data_dir), True
     if any(own.extension and not own.extension.path for own in found.values()):
@@ -48,7 +47,7 @@ def data(
 
 
 def _show_state(dataset: Extension, folder: Path, fetch: bool, in_full: bool) -> bool:
-    from capsbench.experiment.data import data_state
+    from capsbench.api.data import data_state
 
     try:
         missing, images = data_state(dataset, folder, fetch)

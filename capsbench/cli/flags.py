@@ -1,7 +1,6 @@
 """Flags that several commands share. Those for settings are generated from `Settings`."""
 
 import inspect
-import json
 import shlex
 import sys
 import time
@@ -15,12 +14,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from typer.core import TyperCommand
 
-from capsbench.console import parse_duration, say, stderr
-from capsbench.errors import UserError
+from capsbench.console import command_lines, parse_duration, say, stderr, wrapped
+from capsbench.errors import UserError, without_secrets
 from capsbench.extensions.finding import builtin
-from capsbench.grids import command_lines, wrapped
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
-from capsbench.settings.choices import ALIASES, OPTION, Choices, check_choice
+from capsbench.settings.choices import ALIASES, OPTION, Choices, check_choice, literal
 from capsbench.settings.definition import CHOICES, EXTENSIBLE
 from capsbench.settings.study import Grid
 from capsbench.stop import Stop, Stopped
@@ -54,6 +52,7 @@ _SWITCHES = {
 UNGROUPED_FLAGS = 25
 FLAG_GROUPS = {
     "The experiment": "study router dataset preset seed seeds tune tune_on precision path",
+    "The question": "name question baseline compare margin",
     "The router": "iterations detach zero_logit shared_weights option",
     "The network": "model backbone channels types capsule_layers hidden_types padding primary_divisor init decoder",
     "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss recon_weight",
@@ -124,6 +123,16 @@ def name_next(results_dir: Path, *words: object) -> None:
     stderr.print(f"Next: {first.lstrip()}", *rest, sep="\n", soft_wrap=True)
 
 
+def typed_again(context: typer.Context, *left_out: str) -> list[str]:
+    """The flags that the user gave, for a suggested command."""
+    words = []
+    for flag in context.command.params:
+        value = context.params.get(str(flag.name))
+        for own in () if flag.name in left_out or not value else value if flag.multiple else [value]:
+            words += [flag.opts[0]] if own is True else [flag.opts[0], without_secrets(str(own))]
+    return words
+
+
 def tell(text: str) -> None:
     """A result in words, on standard output."""
     print(*wrapped(text, "", "  "), sep="\n", flush=True)
@@ -153,7 +162,7 @@ def option_grid(assignments: Sequence[str] | None, sweep: bool = False) -> Grid:
         if not equals:
             raise UserError(f"--option takes NAME=VALUE, not {assignment!r}.")
         values = split_list([text], name) if sweep else [text]
-        grid.setdefault(OPTION + name.strip().replace("-", "_"), []).extend(map(_literal, values))
+        grid.setdefault(OPTION + name.strip().replace("-", "_"), []).extend(map(literal, values))
     return dict(grid)
 
 
@@ -192,12 +201,6 @@ def _grid(arguments: dict[str, Any], sweep: bool) -> Grid:
         if texts := arguments[name]:
             grid[name] = [check_choice(name, text, True) for text in (split_list(texts, name) if sweep else texts)]
     return grid
-
-
-def _literal(text: str) -> Any:
-    with suppress(ValueError):
-        return json.loads(text)
-    return text
 
 
 def _exists(text: str) -> bool:

@@ -9,21 +9,18 @@ from typing import Annotated
 
 import typer
 
+from capsbench.api.results import gather_results, make_report, read_folder
+from capsbench.api.view import View
 from capsbench.cli import flags
-from capsbench.cli.report import report
-from capsbench.console import counted, duration, parse_duration, say
+from capsbench.console import counted, duration, parse_duration, say, table_lines
 from capsbench.errors import UserError
-from capsbench.experiment.enter import entry_grids
-from capsbench.experiment.results import read_folder
-from capsbench.extensions.finding import builtin
-from capsbench.grids import grid_lines
-from capsbench.matrix.status import AWAITS_TUNING, STATES, RunState, survey
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
+from capsbench.records.results import Results
+from capsbench.records.status import AWAITS_TUNING, STATES, UNTUNABLE, RunState, survey
 from capsbench.settings.choices import OPTION, Choices, check_choice
-from capsbench.settings.cluster import Cluster
-from capsbench.settings.names import controls
 from capsbench.settings.presets import departures, option_departures
-from capsbench.settings.study import Grid, shipped_studies, study_grids
+from capsbench.settings.resources import Cluster, Resources, data_folder
+from capsbench.settings.study import MARGIN, Grid, Study, declare, entry, shipped_studies
 from capsbench.settings.wording import qualified, typed
 from capsbench.stop import Stop
 
@@ -69,13 +66,21 @@ def matrix(
     checkpoint_seconds: flags.CheckpointSeconds = 30,
     tune: Tune = None,
     tune_on: TuneOn = None,
+    name: Annotated[str | None, typer.Option(help="The study's name. By default its file's, or ad hoc.")] = None,
+    question: Annotated[str | None, typer.Option(help="What the study asks, in plain words.")] = None,
+    baseline: Annotated[str | None, typer.Option(help="A router, or SETTING=VALUE. By default none.")] = None,
+    compare: Annotated[
+        flags.Texts, typer.Option(metavar="'A vs B'", help="Or all. By default each router against the baseline.")
+    ] = None,
+    margin: Annotated[float | None, typer.Option(help=f"Points that do not matter. By default {MARGIN}.")] = None,
 ) -> None:
     """Run a study: routers x data sets x seeds x any setting.
 
     By default the study `main`. Each setting's flag takes a comma-separated list, which replaces the
     study's axis. The same command again skips finished runs and resumes interrupted ones.
     """
-    stop, grids = flags.stop_after(time_limit), _grids(study, axes, seeds, tune, tune_on)
+    stop, stated = flags.stop_after(time_limit), {"name": name, "question": question, "baseline": baseline}
+    declared = _declared(study, axes, seeds, tune, tune_on, **stated, comparisons=compare or None, margin=margin)
     minutes = math.ceil(parse_duration(slurm_time, "--slurm-time") / 60)
     cluster = Cluster(partition, gpus, cpus, memory_gb, minutes, parallelism, account)
     if slurm and (devices or jobs):
@@ -83,23 +88,23 @@ def matrix(
     if not slurm and cluster != Cluster():
         raise UserError("Slurm's options need --slurm.")
 
-    from capsbench.experiment.sweep import Runtime, data_folder, plan_study
-
-    runtime = Runtime(
-        results_dir, data_folder(data_dir), None, deterministic, compile, shared_device, checkpoint_seconds
+    resources = Resources(
+        flags.split_list(devices, "--devices"), jobs, cluster if slurm else None, _shard(shard), isolated=True
     )
-    where = (flags.split_list(devices, "--devices"), cluster if slurm else None, _shard(shard) if shard else None)
-    planned = plan_study(grids, runtime, *where, fetch=not dry_run)
+
+    from capsbench.studies.running import Runtime, preview, run_study
+
+    how = (deterministic, compile, shared_device, checkpoint_seconds)
+    runtime = Runtime(results_dir, data_folder(data_dir), None, *how)
     if not dry_run:
-        exit_status = _conclude(planned.run(stop, jobs, not no_mlflow), stop)
+        exit_status = _conclude(run_study(declared, runtime, resources, stop, not no_mlflow), stop)
         flags.name_next(results_dir, "status" if exit_status else "report")
         raise typer.Exit(exit_status)
-    _show(states := planned.states(), STATES)
-    count, seconds = (0, 0) if slurm else planned.estimate()
-    if count:
-        flags.tell(
-            f"The {counted(count, 'run')} left whose data is here: roughly {duration(seconds)} on {planned.devices[0]}."
-        )
+    statement, states, left, seconds, device = preview(declared, runtime, resources, estimate=not slurm)
+    flags.tell(statement.summary)
+    _show(states, STATES)
+    if left:
+        flags.tell(f"The {counted(left, 'run')} left whose data is here: roughly {duration(seconds)} on {device}.")
     if any(state.detail == AWAITS_TUNING for state in states):
         flags.tell("Tuning adds a run each time that a router's best rate lies at the edge of those tried.")
     say("Next: the same command without --dry-run")
@@ -122,14 +127,17 @@ def enter(
     published runs. The same command again goes on where it stopped.
     """
     stop, datasets = flags.stop_after(time_limit), flags.split_list(dataset, "--dataset")
-    grids = entry_grids(router, flags.option_grid(option, sweep=True), datasets)
+    study = entry(router, flags.option_grid(option, sweep=True), datasets)
+    resources = Resources(flags.split_list(devices, "--devices"), jobs, isolated=True)
 
-    from capsbench.experiment.sweep import Runtime, data_folder, plan_study
+    from capsbench.report.terminal import answer_lines
+    from capsbench.studies.running import Runtime, run_study
 
-    planned = plan_study(grids, Runtime(results_dir, data_folder(data_dir)), flags.split_list(devices, "--devices"))
-    exit_status = _conclude(planned.run(stop, jobs, not no_mlflow), stop)
-    shown, datasets = [router, *builtin("router"), *controls()], [name for grid in grids for name in grid["dataset"]]
-    report([results_dir], router=shown, dataset=datasets, preset=list(grids[0]["preset"]), published=True)
+    states = run_study(study, Runtime(results_dir, data_folder(data_dir)), resources, stop, not no_mlflow)
+    exit_status, results = _conclude(states, stop), gather_results(results_dir)
+    name = next(plan.name for plan in reversed(results.studies) if plan.name and plan.name.startswith(study.name))
+    print(*answer_lines(make_report(results, View(studies=[name]))), sep="\n")
+    flags.name_next(results_dir, "report", "--study", name, "--out", "report")
     raise typer.Exit(exit_status)
 
 
@@ -151,22 +159,25 @@ def status(
     `matrix`, it shows those cells alone.
     """
     if study or axes or seeds or tune or tune_on:
-        grids = _grids(study, axes, seeds, tune, tune_on)
+        declared = _declared(study, axes, seeds, tune, tune_on)
 
-        from capsbench.experiment.sweep import Runtime, data_folder, plan_study
+        from capsbench.studies.running import Runtime, preview
 
-        cells = plan_study(grids, Runtime(results_dir, data_folder(data_dir)), [device], fetch=False).states()
+        found = preview(declared, Runtime(results_dir, data_folder(data_dir)), Resources([device]), estimate=False)
+        cells, studies = found.states, [found.statement.summary]
     else:
-        cells = survey(read_folder(results_dir))
+        cells, studies = survey(results := read_folder(results_dir)), _progress(results)
     if json:
         rows = [
             {"run_id": cell.settings.run_id, "state": cell.state, "detail": cell.detail}
-            | cell.settings.model_dump(exclude={"router_source", "sources"})
+            | cell.settings.model_dump(exclude={"router_source", "router_fingerprint", "sources"})
             for cell in cells
         ]
         print(jsonlib.dumps(rows, indent=1))
     elif cells:
         _show(cells, STATES)
+        for line in studies:
+            flags.tell(line)
     else:
         say(f"Nothing has been run or planned in {results_dir}.")
     flags.name_next(
@@ -174,15 +185,26 @@ def status(
     )
 
 
-def _grids(study: str | None, axes: Grid, seeds: str | None, tune: bool | None, tune_on: flags.Texts) -> list[Grid]:
+def _declared(
+    study: str | None, axes: Grid, seeds: str | None, tune: bool | None, tune_on: flags.Texts, **statement: object
+) -> Study:
     if seeds and "," in seeds:
         raise UserError(f"--seeds is a count. For these seeds, give --seed {seeds}.")
-    return study_grids(
-        study, axes, int(seeds) if seeds and seeds.isdecimal() else seeds, tune, _stand_ins(tune_on or [])
-    )
+    count = int(seeds) if seeds and seeds.isdecimal() else seeds
+    return declare(study, axes, count, tune, _proxy(tune_on or []), **statement)
 
 
-def _stand_ins(assignments: Sequence[str]) -> Choices:
+def _progress(results: Results) -> list[str]:
+    """A line for each study."""
+    lines = []
+    for plan in results.studies:
+        if plan.study and plan.has_comparisons:
+            states = [own.state for own in survey(results, plan.rows) if not own.settings.is_tuning]
+            lines.append(f"{plan.study.summary} Done: {states.count('done'):,} of {counted(len(states), 'run')}.")
+    return lines
+
+
+def _proxy(assignments: Sequence[str]) -> Choices:
     choices: Choices = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
@@ -195,7 +217,9 @@ def _stand_ins(assignments: Sequence[str]) -> Choices:
     return choices
 
 
-def _shard(text: str) -> tuple[int, int]:
+def _shard(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
         raise UserError(f"--shard cannot be {text!r}: give I/N with I from 1 to N, such as 1/4.")
     return int(match[1]), int(match[2])
@@ -209,12 +233,12 @@ def _show(cells: Sequence[RunState], states: Sequence[str]) -> None:
             seed = f"tuning, lr={typed(settings.lr)}" if settings.is_tuning else f"seed {settings.seed}"
             protocol = qualified(settings.preset, changes | ({"lr": None} if settings.is_tuning else {}))
             method = qualified(settings.method, option_departures(settings, settings.options))
-            run_id = "-" if detail == AWAITS_TUNING else settings.run_id
+            run_id = "-" if detail in (AWAITS_TUNING, UNTUNABLE) else settings.run_id
             groups.setdefault(f"{settings.dataset}, {protocol}", []).append((state, run_id, method, seed, detail))
     for heading, rows in sorted(groups.items()):
         rows.sort(key=lambda row: (STATES.index(row[0]), row[2], len(row[3]), row[3]))
         flags.tell(heading)
-        print(*grid_lines([""] * 5, rows, labels=4, header=False), "", sep="\n")
+        print(*table_lines([""] * 5, rows, labels=4), "", sep="\n")
     counts = Counter(cell.state for cell in cells)
     flags.tell(
         f"{counted(len(cells), 'cell')}: {', '.join(f'{counts[s]:,} {s}' for s in STATES if counts[s]) or 'none'}."

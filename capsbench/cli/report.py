@@ -5,24 +5,28 @@ from typing import Annotated
 
 import typer
 
+from capsbench.api.results import gather_results, make_report
+from capsbench.api.view import View
 from capsbench.cli import flags
 from capsbench.console import say
 from capsbench.errors import UserError, unknown
-from capsbench.experiment.results import gather_results, make_report
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
-from capsbench.report.sections import SECTIONS
-from capsbench.settings.names import BASELINE
+from capsbench.report.table import SECTIONS
 
 FORMAT_NAMES = ("terminal", "markdown", "csv", "latex", "json")
 
 
 def report(
+    context: typer.Context,
     results_dir: Annotated[list[Path] | None, typer.Option(help="A folder of runs; repeat it for several.")] = None,
     format: Annotated[str, typer.Option(metavar="|".join(FORMAT_NAMES))] = "terminal",
     out: Annotated[Path | None, typer.Option(help="Write every format, the figures and a web page here.")] = None,
     select: Annotated[str | None, typer.Option(help="Pick this setting, such as lr, by validation accuracy.")] = None,
-    baseline: Annotated[str, typer.Option(help="The router that the others are compared with.")] = BASELINE,
-    router: Annotated[flags.Texts, typer.Option(help="Only these routers, and the baseline.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="Compare with this router, in place of each study's own.")
+    ] = None,
+    study: Annotated[flags.Texts, typer.Option(help="Only these studies; or exploratory.")] = None,
+    router: Annotated[flags.Texts, typer.Option(help="Only these routers, and their controls.")] = None,
     dataset: Annotated[flags.Texts, typer.Option(help="Only these data sets.")] = None,
     preset: Annotated[flags.Texts, typer.Option(help="Only these presets.")] = None,
     from_mlflow: Annotated[str | None, typer.Option(metavar="URI", help="Read the runs from this MLflow.")] = None,
@@ -41,10 +45,10 @@ def report(
         raise unknown("format", format, FORMAT_NAMES)
     if others := [part for part in sections if part not in (*SECTIONS, "all")]:
         raise unknown("section", others[0], [*SECTIONS, "all"])
-    routers, datasets, presets = map(flags.split_list, (router, dataset, preset), ("--router", "--dataset", "--preset"))
+    lists = {"--study": study, "--router": router, "--dataset": dataset, "--preset": preset}
     names = dict(assignment.partition("=")[::2] for assignment in name or [])
-    results = gather_results(results_dir, published, from_mlflow)
-    built = make_report(results, baseline, select, routers, datasets, presets, names)
+    view = View(baseline, select, names, *(flags.split_list(texts, flag) for flag, texts in lists.items()))
+    built = make_report(gather_results(results_dir, published, from_mlflow), view)
     if sections and "all" not in sections:
         if not set(sections) & set(built.sections):
             raise UserError(f"These runs give nothing for {sections[0]}. They give {', '.join(built.sections)}.")
@@ -62,4 +66,9 @@ def report(
         print(FORMATS[format][1](built), end="")
     elif not out:
         print(*(section_lines(built) if sections else answer_lines(built)), sep="\n")
-    flags.name_next(folder, *(["ui"] if out else ["report", "--out", "report"]))
+    if out:
+        flags.name_next(folder, "ui")
+    else:
+        flags.name_next(
+            DEFAULT_RESULTS_DIR, "report", *flags.typed_again(context, "format", "section"), "--out", "report"
+        )

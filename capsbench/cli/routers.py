@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from capsbench.cli import flags
+from capsbench.console import wrapped
 from capsbench.errors import UserError
 from capsbench.extensions.finding import builtin
-from capsbench.grids import wrapped
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.settings.choices import router_options
 from capsbench.settings.names import BASELINE

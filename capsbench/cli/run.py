@@ -70,7 +70,7 @@ def reproduce(
     json: flags.Json = False,
 ) -> None:
     """Train a record again from its own settings, and compare. The record is left as it is."""
-    from capsbench.experiment.train import reproduce
+    from capsbench.api.reproduce import reproduce
 
     found = reproduce(
         reference, results_dir, data_dir=data_dir, dataset=dataset, device=device, keep=keep, trust_source=trust_source

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from capsbench.api import tracking
 from capsbench.cli import flags
-from capsbench.experiment import tracking
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 
 

@@ -8,9 +8,9 @@ import typer
 
 import capsbench
 from capsbench.cli import flags
+from capsbench.console import table_lines
 from capsbench.errors import UserError
 from capsbench.extensions.finding import builtin
-from capsbench.grids import grid_lines
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.settings.names import BASELINE
 
@@ -78,7 +78,7 @@ def _print_probe(rows: "DataFrame") -> None:
         name, shown = f"Accuracy (%) by the strength of {name}", curves.round(1).reset_index()
     texts = [[_short(value) for value in row] for row in shown.itertuples(index=False)]
     flags.tell(f"{name}: {dataset}, {protocol}" if is_alike else f"{name}: {dataset}")
-    print(*grid_lines(list(map(_short, shown.columns)), texts, labels=len(labels)), "", sep="\n")
+    print(*table_lines(list(map(_short, shown.columns)), texts, labels=len(labels)), "", sep="\n")
 
 
 def _short(value: object) -> str:
@@ -118,7 +118,7 @@ def inspect(
     trust_source: flags.TrustSource = False,
 ) -> None:
     """Draw reconstructions, poses, couplings and confusion."""
-    from capsbench.experiment.evaluate import inspect
+    from capsbench.api.evaluate import inspect
 
     where = {"data_dir": data_dir, "dataset": dataset, "out": out}
     print(*inspect(reference, results_dir, **where, device=device, trust_source=trust_source), sep="\n")

@@ -18,7 +18,6 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
 
 from capsbench.console import say, size, stderr
 from capsbench.errors import UserError
@@ -63,10 +62,6 @@ class Archive:
 
     def is_intact(self, name: str, content: bytes) -> bool:
         return self.files[name] in (None, md5(content, usedforsecurity=False).hexdigest())
-
-
-def data_folder(chosen: str | Path | None = None) -> Path:
-    return Path(chosen or os.environ.get("CAPSBENCH_DATA") or user_cache_path("capsbench") / "data").expanduser()
 
 
 def fetch(archive: Archive, data_dir: Path) -> None:

@@ -9,7 +9,6 @@ from capsbench.data.dataset import Dataset, Split, drawn_for_validation
 from capsbench.data.scenes import compose, draw_layout
 from capsbench.errors import UserError
 from capsbench.seeds import stream
-from capsbench.settings.definition import Settings
 
 OVERLAPS_PER_TEST_IMAGE = 10
 SCENES_AT_ONCE = 2000
@@ -79,13 +78,4 @@ class Splits:
         return Split.join(compose(source, chunk, self.size) for chunk in layout.split(SCENES_AT_ONCE))
 
 
-_cached_splits = lru_cache(maxsize=8)(Splits)
-
-
-def split(dataset: Dataset, settings: Settings) -> Splits:
-    splits = _cached_splits(dataset, settings.validation, settings.crop, settings.test_limit)
-    if settings.shift >= min(splits.size):
-        raise UserError(f"shift cannot be {settings.shift}: it would move images out of their frame.")
-    if dataset.objects > 1 and settings.decoder == "unmasked":
-        raise UserError(f"An unmasked decoder cannot draw the overlapping digits of {settings.dataset} apart.")
-    return splits
+split = lru_cache(maxsize=8)(Splits)

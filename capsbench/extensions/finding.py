@@ -60,7 +60,7 @@ def find(kind: str, reference: str | Extension) -> Extension:
     if isinstance(reference, Extension):
         return reference
     for name, file in builtin(kind).items():
-        if _letters(name) == _letters(reference):
+        if letters(name) == letters(reference):
             source = _read(kind, file)
             return Extension(kind, name, None if fingerprint(source)[:16] == SHIPPED[kind].get(name) else source)
     if reference in installed(kind):
@@ -95,7 +95,7 @@ def installed(kind: str) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"capsbench.{GROUPS[kind]}")}
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
 
 

@@ -4,15 +4,18 @@ import linecache
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any, SupportsIndex, TypeVar
+
+from platformdirs import user_cache_path
 
 from capsbench.errors import UserError, describe
 from capsbench.extensions.finding import Extension, builtin, builtin_package, builtin_source, find, installed
 from capsbench.extensions.fingerprint import source_hash
-from capsbench.extensions.trust import trust
 
 T = TypeVar("T")
 
@@ -26,7 +29,7 @@ def load_class(extension: Extension, base: type[T]) -> type[T]:
     if source is None and name not in builtin(kind):
         raise UserError(f"This capsbench has no {extension.title}. Upgrade it.")
     if source is not None:
-        trust(source)
+        _trust(source)
     loaded: Any
     if source in (None, builtin_source(kind, name)):
         loaded = import_module(f"{builtin_package(kind)}.{builtin(kind)[name].stem}")
@@ -86,3 +89,18 @@ class PicklesWithSource:
 def _new_instance(extension: Extension, name: str) -> Any:
     found: Any = reduce(getattr, name.split("."), run_source(extension))
     return found.__new__(found)
+
+
+def _trust(source: str) -> None:
+    with suppress(OSError):
+        _marker(source).parent.mkdir(parents=True, exist_ok=True)
+        _marker(source).touch()
+
+
+def is_trusted(source: str) -> bool:
+    """A record may come from anyone, so the code in it runs unasked only if this user has run it before."""
+    return _marker(source).exists()
+
+
+def _marker(source: str) -> Path:
+    return user_cache_path("capsbench") / "known-routers" / source_hash(source)

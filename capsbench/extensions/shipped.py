@@ -47,3 +47,6 @@ SHIPPED = {
         "vote-attack": "ce21dd94606b4308",
     },
 }
+
+# What all probes share, by the fingerprint of these files. Results of different versions never pool.
+PROBE_FILES, PROBE_VERSIONS = ("probe.py", "attacks.py"), {"7cdabeb39ef0a46d": "1"}

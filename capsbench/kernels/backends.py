@@ -4,6 +4,7 @@ import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,44 +15,34 @@ from capsbench.kernels.native import Library, libraries
 TORCH = "torch"
 FASTEST = next(iter(libraries()), TORCH)
 
-_current = FASTEST
-_listeners: list[set[str]] = []  # and no context variable, since autograd has threads of its own
+
+class Backend(NamedTuple):
+    name: str  # the one that serves
+    used: set[str]  # those that have run meanwhile, on any device
+
+
+_chosen = [Backend(FASTEST, set())]  # a stack, and no context variable, since autograd has threads of its own
 
 
 @contextmanager
-def noting_backends() -> Iterator[set[str]]:
-    """A set that gathers the back ends that run meanwhile."""
-    _listeners.append(used := set[str]())
+def cpu_backend(earlier: Sequence[str] | None = None) -> Iterator[Backend]:
+    """The fastest back end; or, given a record's `execution.kernels`, the nearest to the one that it ran on."""
+    native = [FASTEST] if earlier is None else [name for name in earlier if name.startswith("native")]
+    _chosen.append(Backend(TORCH if not native else native[0] if native[0] in libraries() else FASTEST, set()))
     try:
-        yield used
+        yield _chosen[-1]
     finally:
-        _listeners.pop()
+        _chosen.pop()
 
 
 def note_backend(name: str) -> None:
-    for used in _listeners:
-        used.add(name)
-
-
-@contextmanager
-def cpu_backend(earlier: Sequence[str] | None = None) -> Iterator[str]:
-    """The fastest back end; or, given a record's `execution.kernels`, the nearest to the one that it ran on."""
-    global _current
-    before = _current
-    if earlier is None:
-        _current = FASTEST
-    else:
-        native = [name for name in earlier if name.startswith("native")]
-        _current = TORCH if not native else native[0] if native[0] in libraries() else FASTEST
-    try:
-        yield _current
-    finally:
-        _current = before
+    for backend in _chosen:
+        backend.used.add(name)
 
 
 def is_native(*tensors: Tensor) -> bool:
     """Whether a native kernel should take these."""
-    if _current == TORCH or not all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors):
+    if _chosen[-1].name == TORCH or not all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors):
         return False
     return not (torch.is_autocast_enabled("cpu") or needs_plain_operators())
 
@@ -63,7 +54,8 @@ def needs_plain_operators() -> bool:
 
 
 def native_backend() -> str:
-    return FASTEST if _current == TORCH else _current  # a backward pass may outlive its `cpu_backend`
+    name = _chosen[-1].name
+    return FASTEST if name == TORCH else name  # a backward pass may outlive its `cpu_backend`
 
 
 def library() -> Library:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from capsbench.console import size
-from capsbench.extensions.finding import Extension
 from capsbench.extensions.loading import PicklesWithSource, load_class
 from capsbench.model.layers import Decoder, Standardise
 from capsbench.model.layers import channels_last as channels_last  # users' networks import it from here
@@ -17,10 +16,9 @@ from capsbench.routing.registry import check_options, router_class
 from capsbench.routing.router import Capsules, Router, Shape, route_children
 from capsbench.routing.votes import Votes
 from capsbench.seeds import derive_seed
-from capsbench.settings.definition import Settings
+from capsbench.settings.definition import Settings, network_settings
 
-# The settings that only a network can give a meaning: all that the CapsNet takes. One that a network lacks is refused.
-NETWORK_SETTINGS = Extension("model", Settings().model).declared("takes", ())
+NETWORK_SETTINGS = network_settings()
 
 
 class Task(NamedTuple):

@@ -1,11 +1,21 @@
 """What probes find. The run's record holds the evidence, and other results lie beside it. Free of torch."""
 
-from capsbench.training.progress import Fraction, Part
+from pathlib import Path
+
+from capsbench.extensions.fingerprint import fingerprint
+from capsbench.extensions.shipped import PROBE_FILES, PROBE_VERSIONS
+from capsbench.training.progress import Fraction, Stored
 
 Measures = dict[str, float | list[float] | None]
 
 
-class Point(Part):
+def probe_version() -> str:
+    sources = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in PROBE_FILES)
+    code = fingerprint("\n".join(sources))[:16]
+    return PROBE_VERSIONS.get(code, code[:6])
+
+
+class Point(Stored):
     strength: float
     measures: Measures
 
@@ -15,7 +25,7 @@ class Point(Part):
         return value if isinstance(value, float) else None
 
 
-class LayerEvidence(Part):
+class LayerEvidence(Stored):
     """Of one routed layer. The first three are None if its router hides its couplings."""
 
     entropy: list[float] | None  # at each pass
@@ -26,7 +36,7 @@ class LayerEvidence(Part):
     saturated: Fraction
 
 
-class Evidence(Part):
+class Evidence(Stored):
     images: int
     accuracy: Fraction
     presence: float

@@ -1,4 +1,4 @@
-"""Finished records and benchmarks as one zip file, to carry from one machine to another. Weights stay behind."""
+"""Finished records, plans and benchmarks as one zip file, to carry to another machine. Weights stay behind."""
 
 import re
 import zipfile
@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capsbench.errors import UserError
-from capsbench.files import make_writable_folder, replacing, write_atomically
+from capsbench.files import make_writable_folder, remove_drafts, replacing, write_atomically
 from capsbench.records.bench import Bench
+from capsbench.records.plans import Plan
 from capsbench.records.schema import Document, Record, parse
 
-PATTERNS = ("*/record.json", "*/reconstructions.png", "bench/*.json", "checks/*.json")
-MEMBER = re.compile(r"(bench|checks)/\w+\.json|[0-9a-f]{12}/(record\.json|reconstructions\.png)")
+PATTERNS = ("*/record.json", "*/reconstructions.png", "plans/*.json", "bench/*.json", "checks/*.json")
+MEMBER = re.compile(r"(bench|checks|plans)/\w+\.json|[0-9a-f]{12}/(record\.json|reconstructions\.png)")
 MAX_MEMBER_BYTES = 2**24
 
 
@@ -31,6 +32,9 @@ class Checks(Document):
     @property
     def is_well(self) -> bool:
         return "passed" in self.outcomes.values() and not self.failures
+
+
+KINDS: dict[str, type[Document]] = {"bench": Bench, "checks": Checks, "plans": Plan}  # by folder
 
 
 class Merged(NamedTuple):
@@ -54,9 +58,10 @@ def merge(archive: Path, results_dir: Path) -> Merged:
     members = _read(archive)
     documents = {name: _parse(name, content, archive) for name, content in members.items() if name.endswith(".json")}
     new = [name for name in members if not _is_settled(name, results_dir)]
-    for name in new:
-        make_writable_folder((results_dir / name).parent)
-        write_atomically(results_dir / name, members[name])
+    for name in sorted(new, key=lambda name: name.endswith("record.json")):  # a run counts once it has its record
+        make_writable_folder((path := results_dir / name).parent)
+        remove_drafts(path.parent, path.name)
+        write_atomically(path, members[name])
     return Merged([documents[name] for name in new if name in documents], len(documents.keys() - new))
 
 
@@ -71,12 +76,10 @@ def _read(archive: Path) -> dict[str, bytes]:
         raise UserError(f"{archive} is damaged, or is no zip file: {error}.") from error
 
 
-def _parse(name: str, content: bytes, origin: Path) -> Bench | Checks | Record:
+def _parse(name: str, content: bytes, origin: Path) -> Document:
     folder, where = name.partition("/")[0], f"{name} in {origin}"
-    if folder == "bench":
-        return parse(Bench, content, where)
-    if folder == "checks":
-        return parse(Checks, content, where)
+    if folder in KINDS:
+        return parse(KINDS[folder], content, where)
     record = parse(Record, content, where)
     if not (record.is_final and folder == record.run_id == record.settings.run_id):
         raise UserError(f"{where} is not the finished run that its name says.")
@@ -85,6 +88,6 @@ def _parse(name: str, content: bytes, origin: Path) -> Bench | Checks | Record:
 
 def _is_settled(name: str, results_dir: Path) -> bool:
     folder, path = name.partition("/")[0], results_dir / name
-    if folder not in ("bench", "checks"):
+    if folder not in KINDS:
         return (results_dir / folder / "record.json").exists()
     return path.exists() and getattr(_parse(name, path.read_bytes(), results_dir), "complete", True)

@@ -7,12 +7,12 @@ from capsbench.files import make_writable_folder
 from capsbench.records.folders import read_documents, write_document
 from capsbench.records.schema import Document, Environment, Execution
 from capsbench.settings.definition import digest
-from capsbench.training.progress import Part
+from capsbench.training.progress import Stored
 
 ROUNDS = 5  # by default
 
 
-class Timing(Part):
+class Timing(Stored):
     """Seconds."""
 
     median: float
@@ -21,7 +21,7 @@ class Timing(Part):
     floor: float | None
 
 
-class Size(Part):
+class Size(Stored):
     batch: int
     image_size: int
     classes: int
@@ -30,7 +30,7 @@ class Size(Part):
     dataset: str | None = None  # whose shape and augmentation the random images have
 
 
-class Measurement(Part):
+class Measurement(Stored):
     size: Size
     router: str
     path: str  # plain, tuned or compiled; or peer, with its name as the router
@@ -44,7 +44,7 @@ class Measurement(Part):
     execution: Execution = Execution()
 
 
-class PassMeasurement(Part):
+class PassMeasurement(Stored):
     sizes: tuple[int, ...]  # B, I, K, J, D
     kind: str
     backend: str

@@ -50,7 +50,7 @@ class RunFolder:
         return [result for result in results if result.weights_sha256 == record.weights_sha256], problems
 
     def write_probe(self, result: ProbeResult) -> None:
-        name = re.sub(r"[^\w@-]+", "-", f"{result.probe}-{result.images}")
+        name = re.sub(r"[^\w@-]+", "-", "-".join(map(str, result.key)).removesuffix("-1"))
         make_writable_folder(self.path / "probes")
         write_document(self.path / "probes" / f"{name}.json", result)
 

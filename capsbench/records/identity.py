@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from capsbench.extensions.fingerprint import fingerprint
 from capsbench.records.schema import Record
 from capsbench.settings.definition import LABELS, Settings
-from capsbench.settings.simplest import Extent, simplest
+from capsbench.settings.presets import Extent, simplest
 
 
-class Known:
+class RunIndex:
     """The runs of a results folder, each once: of two records of one run, the finished or else the earlier stands."""
 
     def __init__(self, records: Iterable[Record]) -> None:
@@ -29,9 +28,8 @@ class Known:
         return simplest(settings, extent) if extent else settings
 
     def identity(self, settings: Settings) -> str:
-        code = settings.router_source and fingerprint(settings.router_source)
-        same = {"router_source": code, "image_size": None}  # the data's hash is of the resized images
-        return self.simplest(settings).model_copy(update=same).run_id
+        by_code = self.simplest(settings).with_extension(settings.extension("router"))
+        return by_code.model_copy(update={"image_size": None}).run_id  # the data's hash is of the resized images
 
     def find(self, settings: Settings) -> Record | None:
         return self._runs.get(self.identity(settings))

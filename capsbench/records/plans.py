@@ -1,55 +1,111 @@
-"""What each `matrix` command set out to run, kept so that missing cells can be named later."""
+"""What each `matrix` command set out to do: its study's statement, and a row for each router under each setting."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.folders import read_documents
-from capsbench.records.identity import Known
-from capsbench.records.schema import Document, Record
+from capsbench.records.identity import RunIndex
+from capsbench.records.schema import Document
+from capsbench.records.tuning import search
 from capsbench.settings.definition import Option, Settings, digest
-from capsbench.training.progress import Part
+from capsbench.settings.presets import departures
+from capsbench.settings.study import Study
+from capsbench.training.progress import Stored
 
-ABSENT = "absent:"  # starts the data hash of a cell whose data set could not be had
+ABSENT = "absent:"  # starts the data hash of a row whose data set could not be had
 
 
-class Row(Part):
+class Row(Stored):
     settings: Settings
     router_options: dict[str, Option]
     seeds: list[int]
     tuned_on: Settings | None = None  # the search on these settings gives the row its learning rate
-    study: str | None = None
+    is_published: bool = False  # its runs ship with capsbench, and are not trained again
+    study: str | None = None  # format 2 kept only a study's name, and kept it here
 
-    def cells(self) -> list[Settings]:
-        return [self.settings.model_copy(update={"seed": seed}) for seed in self.seeds]
+    def runs(self, rate: float | None = None) -> list[Settings]:
+        return [self.settings.model_copy(update={"seed": seed, "lr": rate or self.settings.lr}) for seed in self.seeds]
 
 
 class Plan(Document):
+    study: Study | None = None  # formats 1 and 2 have no statement
+    declared: datetime = datetime.min.replace(tzinfo=UTC)
     rows: list[Row]
 
-    def cells(self) -> list[Settings]:
-        """Each cell once. Seeds go outermost, so that a matrix cut short is still a whole table."""
-        unique = {cell.run_id: cell for row in self.rows for cell in row.cells()}
-        return sorted(unique.values(), key=lambda cell: cell.seed)
+    @property
+    def name(self) -> str | None:
+        return self.study.name if self.study else next((row.study for row in self.rows), None)
+
+    @property
+    def has_comparisons(self) -> bool:
+        """Without any, its runs are only exploratory."""
+        return bool(self.study and self.study.comparisons)
+
+    @property
+    def design(self) -> str:
+        """Plans of one design are one study. They differ only in data sets and seeds, or in the question's words."""
+        arms = {
+            repr((s.method, s.preset, s.protocol_version, departures(s), sorted(s.options.items()), not tuned_on))
+            for s, tuned_on in ((row.settings, row.tuned_on) for row in self.rows)
+        }
+        return digest([self.name, self.study and self.study.model_dump(exclude={"question"}), sorted(arms)])
+
+    def as_json(self) -> str:
+        stored = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"format_version": self.format_version} | stored)
+
+
+class PlannedRuns(NamedTuple):
+    """Each run once. Seeds go outermost, so that a study cut short is still a whole table."""
+
+    tuning: list[Settings]  # of its searches so far
+    seeds: list[Settings]  # those that need no tuning, or have their rate
+    waiting: list[Settings]  # for a rate
+    untunable: list[Settings]  # their search failed
+
+
+def planned_runs(rows: Iterable[Row], index: RunIndex) -> PlannedRuns:
+    planned = PlannedRuns([], [], [], [])
+    for row in (row for row in rows if not row.is_published):
+        if row.tuned_on is None:
+            planned.seeds.extend(row.runs())
+            continue
+        found = search(row.tuned_on, index)
+        planned.tuning.extend(found.runs())
+        stage = planned.waiting if found.rate is None else planned.untunable if found.has_failed else planned.seeds
+        stage.extend(row.runs(found.rate))
+    distinct = ({index.identity(run): index.adopt(run) for run in runs}.values() for runs in planned)
+    return PlannedRuns(*(sorted(runs, key=lambda run: run.seed) for runs in distinct))
+
+
+def merged(plans: Sequence[Plan]) -> dict[str, Plan]:
+    """One plan for each design, oldest first. A later study that took an earlier one's name gets a number."""
+    had = {row.settings.dataset for plan in plans for row in plan.rows if not row.settings.data_hash.startswith(ABSENT)}
+    studies: dict[str, Plan] = {}
+    for plan in sorted(plans, key=lambda plan: plan.declared):
+        whole = studies.setdefault(plan.design, plan.model_copy(update={"rows": []}))
+        whole.study = plan.study
+        whole.rows += [row for row in plan.rows if row.settings.data_hash not in {ABSENT + name for name in had}]
+    taken = Counter[str]()
+    for plan in studies.values():
+        if plan.study and plan.has_comparisons:
+            taken[name := plan.study.name] += 1
+            plan.study = plan.study.model_copy(update={"name": f"{name} {taken[name]}" if taken[name] > 1 else name})
+    return studies
 
 
 def save_plan(plan: Plan, results_dir: Path) -> None:
-    content = json.dumps({"format_version": plan.format_version} | plan.model_dump(exclude_defaults=True))
-    make_writable_folder(results_dir / "plans")
-    write_atomically(results_dir / "plans" / f"{digest(content)[:12]}.json", content.encode() + b"\n")
+    """The first declaration stands, with its date."""
+    path = results_dir / "plans" / f"{digest(plan.model_dump(mode='json', exclude={'declared'}))[:12]}.json"
+    if not read_documents(Plan, [path])[0]:
+        make_writable_folder(path.parent)
+        write_atomically(path, plan.as_json().encode() + b"\n")
 
 
-def read_plans(results_dir: Path) -> tuple[Plan, list[str]]:
-    plans, problems = read_documents(Plan, results_dir.glob("plans/*.json"))
-    return Plan(rows=[row for plan in plans for row in plan.rows]), problems
-
-
-def without_runs(cells: Iterable[Settings], records: Sequence[Record]) -> list[Settings]:
-    """The cells that no run fills. One planned without its data is filled by a run on data of that name."""
-    known = Known(records)
-    cells = [cell for cell in cells if not known.find(cell)]
-    absent = {cell.dataset for cell in cells if cell.data_hash.startswith(ABSENT)}
-    run = [record.settings for record in records if record.settings.dataset in absent]
-    filled = {settings.model_copy(update={"data_hash": ABSENT + settings.dataset}).run_id for settings in run}
-    return [cell for cell in cells if cell.run_id not in filled]
+def read_plans(results_dir: Path) -> tuple[list[Plan], list[str]]:
+    return read_documents(Plan, results_dir.glob("plans/*.json"))

@@ -1,16 +1,16 @@
-"""All that a results folder holds, as the report takes it."""
+"""All that a results folder holds."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from capsbench.records.bench import Bench, read_benches
 from capsbench.records.folders import RunFolder, read_runs
-from capsbench.records.plans import Plan, read_plans
+from capsbench.records.identity import RunIndex
+from capsbench.records.plans import Plan, merged, planned_runs, read_plans
 from capsbench.records.schema import Record
-from capsbench.settings.definition import Settings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,13 +20,24 @@ if TYPE_CHECKING:
 class Results:
     records: list[Record]
     problems: list[str] = field(default_factory=list)  # files that were left out, and why
-    plan: Plan = field(default_factory=lambda: Plan(rows=[]))
+    plans: list[Plan] = field(default_factory=list)
     benches: list[Bench] = field(default_factory=list)
     folders: dict[str, RunFolder] = field(default_factory=dict)
 
-    def only(self, is_wanted: Callable[[Settings], bool]) -> "Results":
-        plan = Plan(rows=[row for row in self.plan.rows if is_wanted(row.settings)])
-        return replace(self, records=[record for record in self.records if is_wanted(record.settings)], plan=plan)
+    @cached_property
+    def index(self) -> RunIndex:
+        return RunIndex(self.records)
+
+    @cached_property
+    def studies(self) -> list[Plan]:
+        return list(merged(self.plans).values())
+
+    def name_studies(self) -> None:
+        """Gives each record the studies that planned it."""
+        for plan in (plan for plan in self.studies if plan.name):
+            planned = planned_runs(plan.rows, self.index)
+            for record in filter(None, map(self.index.find, planned.tuning + planned.seeds)):
+                record.studies = list(dict.fromkeys([*record.studies, str(plan.name)]))
 
     def plus(self, other: "Results") -> "Results":
         """A run that both hold counts once: the finished one, or else this one's."""
@@ -35,7 +46,7 @@ class Results:
         return Results(
             [*own.values(), *(record for record in other.records if record.run_id not in own)],
             self.problems + other.problems,
-            Plan(rows=self.plan.rows + other.plan.rows),
+            self.plans + other.plans,
             self.benches + [bench for bench in other.benches if bench not in self.benches],
             other.folders | {run_id: folder for run_id, folder in self.folders.items() if run_id in own},
         )
@@ -52,7 +63,7 @@ class Results:
 
 def read_results(results_dir: Path) -> Results:
     runs, run_problems = read_runs(results_dir)
-    plan, plan_problems = read_plans(results_dir)
+    plans, plan_problems = read_plans(results_dir)
     benches, bench_problems = read_benches(results_dir)
     folders = {record.run_id: folder for folder, record in runs.items()}
-    return Results(list(runs.values()), run_problems + plan_problems + bench_problems, plan, benches, folders)
+    return Results(list(runs.values()), run_problems + plan_problems + bench_problems, plans, benches, folders)

@@ -11,22 +11,22 @@ from capsbench.errors import UserError
 from capsbench.probes.results import Evidence, Point
 from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
 from capsbench.settings.wording import title
-from capsbench.training.progress import Fraction, Part, Progress
+from capsbench.training.progress import Fraction, Progress, Stored
 
-FORMAT_VERSION = 2  # format 1 differs only in lacking fields, whose defaults say what it meant
+FORMAT_VERSION = 3  # earlier formats differ only in lacking fields, whose defaults say what they meant
 UNEVEN = 1.5  # the largest class over the smallest
-COLLAPSED = 0.99  # of the test images, given one class
+COLLAPSED_SHARE = 0.99  # of the test images, given one class
 FAILED_CAPSULES = 0.5  # of a layer's
-LEAKED = "leaked"
+COLLAPSED, LEAKED = "collapsed", "leaked"
 
 
-class Document(Part):
+class Document(Stored):
     """A JSON file in a results folder."""
 
     format_version: int = FORMAT_VERSION
 
 
-class Metrics(Part):
+class Metrics(Stored):
     test_accuracy: Fraction
     balanced_accuracy: Fraction | None = None  # the mean over the classes
     commonest_prediction: Fraction | None = None  # the share of the test images that got it
@@ -40,7 +40,7 @@ class Metrics(Part):
     flops: int | None = None  # to classify one image
 
 
-class Data(Part):
+class Data(Stored):
     image: tuple[int, int, int]  # C, H, W, as the network takes it
     uncropped: tuple[int, int] | None = None
     classes: list[str]
@@ -58,7 +58,7 @@ class Data(Part):
         return bool(self.test_counts) and max(self.test_counts) > UNEVEN * min(self.test_counts)
 
 
-class Hardware(Part):
+class Hardware(Stored):
     device: str  # cpu, cuda or mps
     name: str
     threads: int
@@ -69,13 +69,13 @@ class Hardware(Part):
         return f"{self.name}, {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else self.name
 
 
-class Environment(Part):
+class Environment(Stored):
     code: dict[str, str]
     libraries: dict[str, str]
     hardware: Hardware
 
 
-class Execution(Part):
+class Execution(Stored):
     kernels: list[str] = []
     cuda_graph: bool = False
     compiled: bool = False
@@ -90,13 +90,14 @@ class ProbeResult(Document):
     weights_sha256: str  # of the network that was measured
     source_run: str | None = None
     probe_source: str | None = None  # the whole file, for a probe that is not built in
+    code: str = "1"  # the version of what all probes share, such as the attacks' steps
     environment: Environment
     points: list[Point] = []
 
     @property
-    def key(self) -> tuple[str, int]:
+    def key(self) -> tuple[str, int, str]:
         """Results can be compared if this is equal."""
-        return self.probe, self.images
+        return self.probe, self.images, self.code
 
 
 class Record(Document, Progress):
@@ -122,6 +123,10 @@ class Record(Document, Progress):
         return self.status in ("done", "diverged")
 
     @property
+    def has_learned(self) -> bool:
+        return self.status == "done" and COLLAPSED not in self.warnings
+
+    @property
     def title(self) -> str:
         return title(self.settings, self.router_options)
 
@@ -139,9 +144,9 @@ class Record(Document, Progress):
         """What makes its accuracy less than it seems: a mark for tables, and a sentence."""
         found, metrics, data = {}, self.metrics, self.data
         share, counts = (metrics.commonest_prediction or 0, data.test_counts) if metrics and data else (0, [])
-        if share == 1 or (share >= COLLAPSED and max(counts) < COLLAPSED * sum(counts)):
+        if share == 1 or (share >= COLLAPSED_SHARE and max(counts) < COLLAPSED_SHARE * sum(counts)):
             which = "every test image" if share == 1 else f"{share:.1%} of the test images"
-            found["collapsed"] = f"The model has collapsed: it predicts one class for {which}."
+            found[COLLAPSED] = f"The model has collapsed: it predicts one class for {which}."
         for number, layer in enumerate(self.evidence.layers if self.evidence else [], 1):
             shares = {"saturated": layer.saturated, "dead": max(layer.dead, layer.dead_children)}
             for state, share in shares.items():

@@ -1,10 +1,8 @@
 """The search for a learning rate, which is the same for every router. Its state is read from the records alone."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from capsbench.records.identity import Known
-from capsbench.records.plans import Plan
+from capsbench.records.identity import RunIndex
 from capsbench.records.schema import Record
 from capsbench.settings.definition import TUNING_SEED, Settings
 from capsbench.settings.presets import preset_of
@@ -20,19 +18,15 @@ class Search:
     rate: float | None = None  # once it is chosen
     at_edge: bool = False  # the best rate is the farthest that may be tried
 
+    @property
+    def has_failed(self) -> bool:
+        return self.rate is not None and not any(record and record.has_learned for record in self.tried.values())
+
     def runs(self) -> list[Settings]:
         return [self.settings.model_copy(update={"lr": rate, "seed": TUNING_SEED}) for rate in self.tried]
 
 
-class Settled(NamedTuple):
-    """A plan, as far as its tuning has come."""
-
-    tuning: Plan  # the runs of its searches so far
-    ready: Plan  # rows that need no tuning, or have their rate
-    waiting: Plan
-
-
-def search(settings: Settings, known: Known) -> Search:
+def search(settings: Settings, index: RunIndex) -> Search:
     """Three rates around the preset's, and one more while the best lies at an edge. Ties go to the middle."""
     middle = preset_of(settings)["lr"]
 
@@ -40,7 +34,7 @@ def search(settings: Settings, known: Known) -> Search:
         return middle * RATIO**rung
 
     def ended(rung: int) -> Record | None:
-        record = known.find(settings.model_copy(update={"lr": rate(rung), "seed": TUNING_SEED}))
+        record = index.find(settings.model_copy(update={"lr": rate(rung), "seed": TUNING_SEED}))
         return record if record and record.is_final else None
 
     def merit(rung: int) -> tuple[float, ...]:
@@ -61,26 +55,3 @@ def search(settings: Settings, known: Known) -> Search:
 
 def validation_accuracy(record: Record | None) -> float | None:
     return record.metrics.validation_accuracy if record and record.metrics else None
-
-
-def settle(plan: Plan, known: Known) -> Settled:
-    tuning, ready, waiting = [], [], []
-    for row in plan.rows:
-        if row.tuned_on is None:
-            ready.append(row)
-            continue
-        found = search(row.tuned_on, known)
-        tuning += [row.model_copy(update={"settings": r, "seeds": [r.seed], "tuned_on": None}) for r in found.runs()]
-        if found.rate is None:
-            waiting.append(row)
-        else:
-            ready.append(row.model_copy(update={"settings": row.settings.model_copy(update={"lr": found.rate})}))
-    return Settled(Plan(rows=tuning), Plan(rows=ready), Plan(rows=waiting))
-
-
-def name_studies(plan: Plan, known: Known) -> None:
-    """Gives each record the studies that planned it."""
-    tuning, ready, _ = settle(Plan(rows=[row for row in plan.rows if row.study]), known)
-    for row in tuning.rows + ready.rows:
-        for record in filter(None, map(known.find, row.cells())):
-            record.studies = sorted({*record.studies, str(row.study)})

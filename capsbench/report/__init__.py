@@ -1,1 +1,1 @@
-"""From records to tables, verdicts and figures. A pure function of the records, and free of torch."""
+"""Verdicts and records as tables, figures and pages. Free of torch."""

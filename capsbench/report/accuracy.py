@@ -1,109 +1,132 @@
-"""The tables of accuracy, and of how it depends on the decoder, the passes and the viewpoint."""
+"""A study's tables of accuracy, and of how it depends on a setting, the decoder and the viewpoint."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
-from capsbench.report.cells import Cell, group
-from capsbench.report.table import Entry, Table, by_cell, by_dataset, slug, summary
+from capsbench.records.schema import LEAKED
+from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, slug, summary
 from capsbench.settings.presets import SMALL_PRESETS
-from capsbench.settings.wording import assignments, typed
+from capsbench.settings.wording import assignments, qualified, typed
+from capsbench.verdicts.arms import Arm, common_conditions, group, without
+from capsbench.verdicts.pairing import DECODER
 
 SPREAD_NOTE = "Mean ± sample standard deviation over n seeds."
 
 
-def accuracy(cell: Cell) -> Entry:
-    entry = summary(cell, attrgetter("metrics.test_accuracy"), full=True)
-    parts = [entry.text] if cell.done else []
-    if any(record.data and record.data.is_uneven for record in cell.done):
-        parts.append(f"balanced {summary(cell, attrgetter('metrics.balanced_accuracy')).text}")
-    if cell.selected and cell.done and cell.value_of(cell.selected) is not None:
-        parts.append(f"{cell.selected}={typed(cell.value_of(cell.selected))} (of {cell.candidates})")
-    return entry._replace(text=", ".join(parts + cell.marks + cell.losses) if cell.runs else "not run")
+def accuracy(arm: Arm) -> Entry:
+    entry = summary(arm, attrgetter("metrics.test_accuracy"), full=True)
+    parts = [entry.text] if arm.done else []
+    if arm.is_uneven:
+        parts.append(f"balanced {summary(arm, attrgetter('metrics.balanced_accuracy')).text}")
+    if arm.done and (tuning := arm.tuning) and not tuning.is_search and arm.value_of(tuning.setting) is not None:
+        parts.append(f"{tuning.setting}={typed(arm.value_of(tuning.setting))} (of {len(tuning.scores)})")
+    if not arm.runs:
+        return entry._replace(text="tuning failed" if arm.tuning and arm.tuning.has_failed else "not run")
+    return entry._replace(text=", ".join(parts + _marks(arm) + losses(arm)))
 
 
-def reconstruction_error(cell: Cell) -> Entry:
-    return summary(cell, attrgetter("metrics.reconstruction_mse"), scale=1, digits=4, full=True)
+def losses(arm: Arm) -> list[str]:
+    """Such as "1 diverged": every planned run that gave no accuracy."""
+    counts = Counter(record.status.replace("running", "unfinished") for record in arm.runs.values())
+    counts["missing"] = len(arm.seeds - arm.runs.keys())
+    return [f"{count} {state}" for state, count in sorted(counts.items()) if count and state != "done"]
 
 
-def accuracy_table(cells: Sequence[Cell], best: Sequence[Cell] = ()) -> Table:
-    """For the cells of one protocol."""
-    name = f"accuracy-{slug(cells[0].protocol)}"
-    table = by_dataset(name, "Test accuracy (%)", cells, lambda cell: accuracy(cell)._replace(is_best=cell in best))
-    table.protocol = cells[0].protocol
-    table.notes = [f"{SPREAD_NOTE} {protocol_note(cells)}"]
-    table.notes += filter(None, dict.fromkeys(c.settings.extension("dataset").declared("note", "") for c in cells))
+def _marks(arm: Arm) -> list[str]:
+    """Such as "1 collapsed": the finished runs that are less than they seem."""
+    counts = Counter(mark for record in arm.done for mark in record.warnings)
+    marks = [f"{count} {mark}" for mark, count in sorted(counts.items()) if mark != LEAKED]
+    copies = max((record.data.test_copies for record in arm.done if record.data), default=0)
+    return [*marks, f"{copies:,} test images trained on"] if copies else marks
+
+
+def accuracy_table(arms: Sequence[Arm], best: Collection[Arm]) -> Table:
+    table = by_dataset(
+        "accuracy", "Test accuracy (%)", arms, lambda a: accuracy(a)._replace(is_best=a in best), "not run"
+    )
+    table.notes = [f"{SPREAD_NOTE} {protocol_note(arms)}"]
+    table.notes += filter(None, dict.fromkeys(arm.settings.extension("dataset").declared("note", "") for arm in arms))
     return table
 
 
-def protocol_note(cells: Sequence[Cell]) -> str:
-    first = cells[0]
-    if first.tuned:
-        notes = ["Each router's learning rate was chosen in the same way, by validation accuracy alone."]
-        borrowed = {(cell.dataset, assignments(cell.stand_ins)) for cell in cells if cell.stand_ins}
-        notes += [
-            f"On {dataset} the rates are borrowed from the search with {how}." for dataset, how in sorted(borrowed)
-        ]
-    elif first.selected == "lr":
-        notes = ["Each router's learning rate was chosen for each data set, by validation accuracy alone."]
-    else:
-        notes = [f"All routers shared one learning rate, {typed(first.settings.lr)}."]
-        if first.selected:
-            notes.append(f"{first.selected} was chosen for each cell, by validation accuracy alone.")
-    if first.settings.preset in SMALL_PRESETS:
+def protocol_note(arms: Sequence[Arm]) -> str:
+    tuning, rates, notes = arms[0].tuning, {arm.settings.lr for arm in arms}, []
+    if tuning and tuning.is_search:
+        notes.append("Each router's learning rate was chosen in the same way, by validation accuracy alone.")
+        proxies = {
+            (assignments(arm.tuning.proxy), arm.dataset): None for arm in arms if arm.tuning and arm.tuning.proxy
+        }
+        for proxy, own in group(proxies, lambda found: found[0]).items():
+            notes.append(f"On {', '.join(dataset for _, dataset in own)}, rates come from the search with {proxy}.")
+    elif tuning:
+        notes.append(f"{tuning.setting} was chosen for each data set and router, by validation accuracy alone.")
+    if len(rates) == 1 and not (tuning and tuning.setting == "lr"):
+        notes.append(f"All routers shared one learning rate, {typed(*rates)}.")
+    if arms[0].settings.preset in SMALL_PRESETS:
         notes.append("These are small-network results, not the standard protocol.")
-    if first.changes.keys() & {"epochs", "max_steps"}:
-        notes.append("These runs do not have their preset's length.")
+    if any(arm.conditions.keys() & {"epochs", "max_steps"} for arm in arms):
+        notes.append("Runs that name their epochs or steps do not have their preset's length.")
     return " ".join(notes)
 
 
-def reconstruction_table(cells: Sequence[Cell]) -> Table:
-    table = by_dataset("reconstruction", "Reconstruction error", cells, reconstruction_error)
-    table.notes = ["Mean squared error for each test pixel in [0, 1], decoded from the predicted class."]
-    return table
+def ablations(arms: Sequence[Arm]) -> dict[tuple[str, ...], list[Arm]]:
+    """For each setting that is varied, the arms that have a rival differing only in it, in the order of its values."""
+    names = dict.fromkeys(name for arm in arms for name in without(arm.conditions, "chosen") | arm.own_options)
+    found = {}
+    for axis in dict.fromkeys(DECODER if name in DECODER else (name,) for name in names):
+        rivals = group((arm for arm in arms if arm.runs), lambda arm, axis=axis: arm.key_without(*axis))  # type: ignore[misc]
+        varied = [sorted(own, key=lambda arm: [arm.rank(name) for name in axis]) for own in rivals.values() if own[1:]]
+        found[axis] = [arm for own in varied for arm in own]
+    return {axis: varied for axis, varied in found.items() if varied}
 
 
-def varying(cells: Sequence[Cell], *names: str) -> list[Cell]:
-    """The cells that have a rival differing only in `names`, labelled without those, in the order of their values."""
-    found = []
-    for rivals in group((cell for cell in cells if cell.runs), lambda cell: cell.identity_without(*names)).values():
-        if len(rivals) > 1:
-            found += sorted(rivals, key=lambda cell: [cell.rank(name) for name in names])
-    return [replace(cell, unnamed=(*cell.unnamed, *names)) for cell in found]
+def label_without(arm: Arm, axis: Collection[str], among: Collection[Arm]) -> str:
+    shared = common_conditions([other for other in among if other.dataset == arm.dataset])
+    return qualified(arm.name or arm.settings.method, without(arm.own_options | arm.conditions, *axis, *shared))
 
 
-def decoder_ablation(cells: Sequence[Cell]) -> Table:
-    columns = {
-        "Weight": lambda cell: Entry(typed(cell.settings.recon_weight)),
-        "Decoder": lambda cell: Entry(cell.settings.decoder if cell.settings.has_decoder else "none"),
-        "Test accuracy (%)": accuracy,
-        "Reconstruction error": reconstruction_error,
-    }
-    table = by_cell("decoder", "The reconstruction loss", varying(cells, "decoder", "recon_weight"), columns)
-    return replace(table, labels=table.labels + 2, notes=[SPREAD_NOTE])
+def ablation_table(axis: tuple[str, ...], arms: Sequence[Arm]) -> Table:
+    """A column for each value."""
+    values = dict.fromkeys(value_label(arm, axis) for arm in sorted(arms, key=lambda arm: [arm.rank(n) for n in axis]))
+    rows = []
+    for first, *others in group(arms, lambda arm: arm.key_without(*axis)).values():
+        entries = {value_label(arm, axis): accuracy(arm) for arm in (first, *others)}
+        labels = Entry(first.column), Entry(label_without(first, axis, arms))
+        rows.append([*labels, *(entries.get(value, Entry(BLANK)) for value in values)])
+    name = {"recon_weight": "decoder", "iterations": "iterations"}.get(axis[-1], f"ablation-{slug(axis[-1])}")
+    return Table(name, f"Test accuracy (%) by {axis[-1]}", ["Data set", "Router", *values], rows, 2, [SPREAD_NOTE])
 
 
-def iterations_ablation(cells: Sequence[Cell]) -> Table:
-    columns = {"Passes": lambda cell: Entry(typed(cell.value_of("iterations"))), "Test accuracy (%)": accuracy}
-    table = by_cell("iterations", "Routing passes", varying(cells, "iterations"), columns)
-    return replace(table, labels=table.labels + 1, notes=[SPREAD_NOTE])
+def value_label(arm: Arm, axis: tuple[str, ...]) -> str:
+    value = typed(arm.value_of(axis[-1]))
+    return f"{value} unmasked" if axis == DECODER and arm.settings.decoder == "unmasked" else value
 
 
-def affine_table(cells: Sequence[Cell]) -> Table:
-    def at_match(cell: Cell) -> Entry:
-        entry = summary(cell, attrgetter("matched.affine_accuracy"), full=True)
-        never = len(cell.done) - (entry.n or 0)
+def reconstruction_table(arms: Sequence[Arm]) -> Table:
+    error = partial(summary, read=attrgetter("metrics.reconstruction_mse"), scale=1, digits=4, full=True)
+    decoding = [arm for arm in arms if arm.done and arm.settings.has_decoder]
+    table = by_arm("reconstruction", "Reconstruction error", decoding, {"Error": error})
+    return replace(table, notes=["Mean squared error for each test pixel in [0, 1], decoded from the predicted class."])
+
+
+def affine_table(arms: Sequence[Arm]) -> Table:
+    def at_match(arm: Arm) -> Entry:
+        entry = summary(arm, attrgetter("matched.affine_accuracy"), full=True)
+        never = len(arm.done) - (entry.n or 0)
         text = "never reached" if not entry.n else f"{entry.text}, {never} never" if never else entry.text
         return entry._replace(text=text)
 
     columns = {
-        "Familiar, at the end": lambda cell: summary(cell, attrgetter("metrics.familiar_accuracy"), full=True),
+        "Familiar, at the end": lambda arm: summary(arm, attrgetter("metrics.familiar_accuracy"), full=True),
         "Affine, at the end": accuracy,
     }
-    shown = [cell for cell in cells if cell.done and cell.done[0].matched]
-    marks = " or ".join(sorted({f"{r.matched.mark:.1%}" for cell in shown for r in cell.done if r.matched}))
+    shown = [arm for arm in arms if arm.done and arm.done[0].matched]
+    marks = " or ".join(sorted({f"{r.matched.mark:.1%}" for arm in shown for r in arm.done if r.matched}))
     columns[f"Affine, at {marks}"] = at_match
-    table = by_cell("affine", "Affine robustness (%)", shown, columns)
+    table = by_arm("affine", "Affine robustness (%)", shown, columns)
     table.notes = [
         "Trained on familiar views alone. The last column is taken at the first epoch where familiar validation "
         f"accuracy reached {marks}, the data set's mark."

@@ -1,84 +1,86 @@
-"""The verdicts in plain sentences, and who leads."""
+"""A study's verdicts in plain sentences, and who leads."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from statistics import fmean
-from typing import NamedTuple
 
+from capsbench.console import listed
 from capsbench.records.bench import Bench
-from capsbench.report.cells import Cell
 from capsbench.report.speed import step_time_ratio
-from capsbench.report.statistics import BETTER, LEAST_PAIRS, SAME, WORSE
 from capsbench.report.table import signed
-from capsbench.report.verdicts import Comparison, judged, pair
+from capsbench.report.verdicts import seeds_to_decide
+from capsbench.verdicts.arms import Arm, group
+from capsbench.verdicts.comparisons import Comparison, Standing
+from capsbench.verdicts.statistics import BETTER, EQUIVALENT, LEAST_PAIRS, NEGLIGIBLE, UNDECIDED, WORSE
+from capsbench.verdicts.studies import JudgedStudy
+
+SENTENCES = {
+    BETTER: "{} is better than {}",
+    WORSE: "{} is worse than {}",
+    NEGLIGIBLE: "{} differs negligibly from {}",
+    EQUIVALENT: "{} is equivalent to {}",
+    UNDECIDED: "{} against {} is undecided",
+    None: "{} has no verdict against {}",
+}
 
 
-class Answer(NamedTuple):
-    """For one data set under one protocol."""
-
-    protocol: str
-    lead: str
-    sentences: list[str]
-
-
-def leaders(column: Sequence[Cell], verdicts: Sequence[Comparison]) -> list[Cell]:
-    """The highest mean, and all that cannot be told from it and have lost no verdict against the baseline.
-
-    The highest is picked after the fact, so Holm's family for the comparisons with it is all pairs.
-    """
-    ranked = sorted(_testable(column), key=_mean, reverse=True)
-    pairs = judged([pair(better, worse) for better, worse in combinations(ranked, 2)])
-    found = [c for c in pairs if c.cell is ranked[0]] + list(verdicts)
-    beaten = [c.control if c.verdict.word == BETTER else c.cell for c in found if c.verdict and c.verdict.word != SAME]
-    return [cell for cell in ranked if cell not in beaten] if len(ranked) > 1 else []
+def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]]:
+    """For each data set, who leads, and a sentence for each comparison."""
+    found = {}
+    for dataset, own in group((c for c in study.comparisons if c.arm.done and c.control.done), _dataset).items():
+        leads = [_lead(standing) for standing in study.standings if standing.ranked[0].dataset == dataset]
+        if not any(comparison.verdict for comparison in own):
+            best = max((arm for c in own for arm in c[:2]), key=lambda arm: fmean(arm.scores.values() or [0]))
+            leads = (
+                [f"{best.label} has the highest mean, but it takes {LEAST_PAIRS} seeds to tell."] if best.scores else []
+            )
+        found[" ".join([f"{dataset}:", *leads])] = [_sentence(comparison, benches) for comparison in own]
+    return found
 
 
-def supported(column: Sequence[Cell], verdicts: Sequence[Comparison]) -> list[Cell]:
-    """The leaders that a verdict supports: better than the baseline, or the baseline and better than all."""
-    own = [c for c in verdicts if c.cell in column]
-    winners = [c.cell for c in own if c.verdict and c.verdict.word == BETTER]
-    if own and all(c.verdict and c.verdict.word == WORSE for c in own):
-        winners = [c.control for c in own]
-    return [cell for cell in leaders(column, own) if cell in winners]
+def findings(study: JudgedStudy) -> list[str]:
+    """A line for each data set."""
+    lines = []
+    for dataset, own in group((c for c in study.comparisons if c.arm.runs), _dataset).items():
+        by_verdict = group(sorted(own, key=lambda c: list(SENTENCES).index(c.word)), lambda c: c.wording)
+        parts = [f"{wording.capitalize()}: {', '.join(map(_mention, alike))}." for wording, alike in by_verdict.items()]
+        lines.append(f"{dataset}, {study.title}. {' '.join(parts)}")
+    return lines
 
 
-def answer(
-    column: Sequence[Cell], verdicts: Sequence[Comparison], shown: Sequence[Comparison], benches: Sequence[Bench]
-) -> Answer:
-    leading = leaders(column, verdicts)
-    if not leading:
-        best = max((cell for cell in column if cell.done), key=_mean)
-        lead = f"{best.arm} has the highest mean, but it takes {LEAST_PAIRS} seeds to tell."
-    elif len(leading) == len(_testable(column)):
-        lead = f"no leader; {_listed(leading)} cannot be told apart."
-    else:
-        level = f", but {_listed(leading[1:])} cannot be told from it" if leading[1:] else ""
-        lead = f"{leading[0].arm} leads{level}."
-    return Answer(column[0].protocol, f"{column[0].dataset}: {lead}", [_sentence(c, benches) for c in shown])
+def supported(study: JudgedStudy) -> set[Arm]:
+    """The leaders that a verdict supports: better than their control, or the control and better than all."""
+    winners = {comparison.arm for comparison in study.comparisons if comparison.word == BETTER}
+    against = group(study.comparisons, lambda comparison: comparison.control)
+    winners |= {control for control, own in against.items() if all(comparison.word == WORSE for comparison in own)}
+    return winners & {arm for standing in study.standings for arm in standing.leaders}
 
 
-def _testable(column: Sequence[Cell]) -> list[Cell]:
-    return [cell for cell in column if len(cell.done) >= LEAST_PAIRS and not cell.is_older]
+def _lead(standing: Standing) -> str:
+    first, *level = labels = [arm.label for arm in standing.leaders]
+    if standing.is_tie:
+        return f"{listed(labels)} tie{'' if len(labels) == len(standing.ranked) else ' for the lead'}."
+    if len(labels) == len(standing.ranked):
+        return f"no leader; {listed(labels)} cannot be told apart."
+    return f"{first} leads, but {listed(level)} cannot be told from it." if level else f"{first} leads."
 
 
 def _sentence(comparison: Comparison, benches: Sequence[Bench]) -> str:
-    cell, control, differences, verdict, *_ = comparison
-    wordings = {
-        BETTER: "{} is better than {}",
-        WORSE: "{} is worse than {}",
-        SAME: "{} shows no detectable difference from {}",
-        None: "{} has no verdict against {}",
-    }
-    facts = [f"{signed(100 * fmean(differences))} points"] if differences else []
-    facts += [f"n={len(differences)}", *filter(None, [verdict and comparison.caveats]), *comparison.troubles]
-    ratio = step_time_ratio(cell, control, benches)
+    arm, control, _, verdict, *_ = comparison
+    ratio, needed = step_time_ratio(arm, control, benches), seeds_to_decide(comparison)
+    facts = [*_facts(comparison), *(comparison.caveats if verdict else ())]
     facts.append("speed not measured" if ratio is None else f"{ratio:.1f}× the time")
-    return f"{wordings[verdict.word if verdict else None].format(cell.arm, control.arm)}: {', '.join(facts)}."
+    advice = f"; {needed} seeds would decide" if needed else ""
+    return f"{SENTENCES[comparison.word].format(arm.label, control.label)}: {', '.join(facts)}{advice}."
 
 
-def _mean(cell: Cell) -> float:
-    return fmean(cell.accuracies.values())
+def _mention(comparison: Comparison) -> str:
+    return f"{comparison.arm.label} against {comparison.control.label} ({', '.join(_facts(comparison))})"
 
 
-def _listed(cells: Sequence[Cell]) -> str:
-    return " and ".join(filter(None, (", ".join(cell.arm for cell in cells[:-1]), cells[-1].arm)))
+def _facts(comparison: Comparison) -> list[str]:
+    size = [f"{signed(100 * fmean(comparison.differences))} points"] if comparison.differences else []
+    return [*size, f"n={len(comparison.differences)}", *comparison.troubles]
+
+
+def _dataset(comparison: Comparison) -> str:
+    return comparison.arm.dataset

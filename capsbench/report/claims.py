@@ -1,4 +1,4 @@
-"""Published figures beside ours, judged by a rule that was fixed before any of them was run."""
+"""The papers' figures and conclusions beside ours, judged by rules that were fixed before the runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,15 @@ import numpy as np
 
 from capsbench.extensions.finding import builtin
 from capsbench.records.schema import Record
-from capsbench.report.cells import Cell
-from capsbench.report.statistics import welch_interval
-from capsbench.report.table import Entry, Table
-from capsbench.settings import definition
+from capsbench.report.accuracy import losses
+from capsbench.report.table import BLANK, Entry, Table, signed
 from capsbench.settings.choices import OPTION
+from capsbench.settings.presets import preset_of
 from capsbench.settings.wording import matrix_command
+from capsbench.verdicts.arms import Arm, without
+from capsbench.verdicts.claims import ATTACKED_IMAGES, EPSILON, LIKE_FAMILIAR, Outcome, judge_claims
+from capsbench.verdicts.statistics import welch_interval
+from capsbench.verdicts.studies import JudgedStudy
 
 TRIALS, ENSEMBLE = 3, 7
 RULE = (
@@ -28,7 +31,7 @@ Predictions = Callable[[Record], dict[str, np.ndarray] | None]
 
 
 @dataclass(frozen=True)
-class Claim:
+class PublishedFigure:
     name: str
     error: float  # %
     spread: float | None
@@ -41,11 +44,10 @@ class Claim:
     measure: str = "final"  # or "matched", at the mark of familiar accuracy; or "ensemble"
     context: bool = False  # the published figure is of something else, so it gets no verdict
 
-    def fits(self, cell: Cell) -> bool:
-        changes = {name: value for name, value in cell.changes.items() if name not in ("precision", "path")}
-        theirs = (self.method, self.dataset, self.preset, self.changes, self.options)
-        ours = (cell.settings.method, cell.settings.dataset, cell.settings.preset, changes, cell.options)
-        return ours == theirs and cell.settings.protocol_version == definition.PROTOCOL_VERSION
+    def fits(self, arm: Arm) -> bool:
+        conditions = without(arm.conditions, "precision", "path", "chosen") | {"lr": arm.settings.lr}
+        theirs = self.method, self.dataset, {"preset": self.preset, "lr": preset_of(arm.settings)["lr"]} | self.changes
+        return (arm.settings.method, arm.settings.dataset, conditions) == theirs and arm.own_options == self.options
 
     def command(self) -> str:
         choices = {"router" if self.method in builtin("router") else "model": self.method, "dataset": self.dataset}
@@ -60,12 +62,12 @@ _OUR_EM = "Our EM, schedule and starting weights; one crop at test."
 _BARE = {"recon_weight": 0.0}
 
 # Sabour, Frosst and Hinton 2017, except where named.
-CLAIMS = (
-    Claim("MNIST, 1 pass", 0.34, 0.032, "none", "mnist", "paper", _RECIPE, _BARE),
-    Claim("MNIST, 1 pass, decoder", 0.29, 0.011, "none", "mnist", "paper", _RECIPE),
-    Claim("MNIST, 3 passes", 0.35, 0.036, "dynamic", "mnist", "paper", _RECIPE, _BARE),
-    Claim("MNIST, 3 passes, decoder", 0.25, 0.005, "dynamic", "mnist", "paper", _RECIPE),
-    Claim(
+FIGURES = (
+    PublishedFigure("MNIST, 1 pass", 0.34, 0.032, "none", "mnist", "paper", _RECIPE, _BARE),
+    PublishedFigure("MNIST, 1 pass, decoder", 0.29, 0.011, "none", "mnist", "paper", _RECIPE),
+    PublishedFigure("MNIST, 3 passes", 0.35, 0.036, "dynamic", "mnist", "paper", _RECIPE, _BARE),
+    PublishedFigure("MNIST, 3 passes, decoder", 0.25, 0.005, "dynamic", "mnist", "paper", _RECIPE),
+    PublishedFigure(
         "MNIST, public reproductions",
         0.35,
         None,
@@ -75,8 +77,8 @@ CLAIMS = (
         "They span 0.34 to 0.36, each with its own recipe.",
         context=True,
     ),
-    Claim("MNIST, CNN", 0.39, None, "cnn", "mnist", "standard", f"{_OUR_CNN} Theirs has 35M.", context=True),
-    Claim(
+    PublishedFigure("MNIST, CNN", 0.39, None, "cnn", "mnist", "standard", f"{_OUR_CNN} Theirs has 35M.", context=True),
+    PublishedFigure(
         "affNIST, CapsNet",
         21,
         None,
@@ -86,8 +88,8 @@ CLAIMS = (
         "Our schedule; stopped at the first epoch with 99.2% on validation images.",
         measure="matched",
     ),
-    Claim("affNIST, CNN", 34, None, "cnn", "affnist", "standard", _OUR_CNN, measure="matched", context=True),
-    Claim(
+    PublishedFigure("affNIST, CNN", 34, None, "cnn", "affnist", "standard", _OUR_CNN, measure="matched", context=True),
+    PublishedFigure(
         "affNIST, shared W, no routing (Gu and Tresp 2020)",
         6.8,
         None,
@@ -97,7 +99,7 @@ CLAIMS = (
         "Our backbone and schedule; the last epoch's model.",
         options={"shared_weights": True},
     ),
-    Claim(
+    PublishedFigure(
         "CIFAR-10, ensemble of 7",
         10.6,
         None,
@@ -107,7 +109,7 @@ CLAIMS = (
         "Presences are summed; each 7 seeds are one run.",
         measure="ensemble",
     ),
-    Claim(
+    PublishedFigure(
         "MultiMNIST, CapsNet",
         5.2,
         None,
@@ -116,20 +118,24 @@ CLAIMS = (
         "standard",
         "1.6M training and 100,000 test pairs, far fewer than theirs.",
     ),
-    Claim("MultiMNIST, CNN", 8.1, None, "cnn", "multimnist", "standard", _OUR_CNN, context=True),
+    PublishedFigure("MultiMNIST, CNN", 8.1, None, "cnn", "multimnist", "standard", _OUR_CNN, context=True),
     # Hinton, Sabour and Frosst 2018.
-    Claim("smallNORB, small matrix capsules", 2.2, None, "em", "smallnorb", "matrix-small", _OUR_EM),
-    Claim("smallNORB, matrix capsules", 1.8, None, "em", "smallnorb", "matrix", _OUR_EM),
+    PublishedFigure("smallNORB, small matrix capsules", 2.2, None, "em", "smallnorb", "matrix-small", _OUR_EM),
+    PublishedFigure("smallNORB, matrix capsules", 1.8, None, "em", "smallnorb", "matrix", _OUR_EM),
     *(
-        Claim(f"smallNORB, {name}", error, None, "em", "smallnorb", "matrix", _OUR_EM, options={"iterations": passes})
+        PublishedFigure(
+            f"smallNORB, {name}", error, None, "em", "smallnorb", "matrix", _OUR_EM, options={"iterations": passes}
+        )
         for name, passes, error in (("1 pass", 1, 9.7), ("2 passes", 2, 2.2), ("5 passes", 5, 3.9))
     ),
     *(
-        Claim(f"smallNORB, novel {view}s", error, None, "em", f"smallnorb-{view}", "matrix", _OUR_EM, measure="matched")
+        PublishedFigure(
+            f"smallNORB, novel {view}s", error, None, "em", f"smallnorb-{view}", "matrix", _OUR_EM, measure="matched"
+        )
         for view, error in (("azimuth", 13.5), ("elevation", 12.3))
     ),
     *(
-        Claim(
+        PublishedFigure(
             f"smallNORB, novel {view}s, CNN",
             error,
             None,
@@ -145,17 +151,41 @@ CLAIMS = (
 )
 
 
-def claims_table(cells: Sequence[Cell], predictions: Predictions) -> Table:
+def conclusions_table(studies: Sequence[JudgedStudy]) -> Table:
+    def row(study: JudgedStudy, outcome: Outcome) -> list[Entry]:
+        claim, (arm, *_), differences, interval, verdict = outcome
+        ours = Entry(BLANK)
+        if differences:
+            ends = " [{}, {}]".format(*(signed(100 * end) for end in interval)) if interval else ""
+            mean, pairs = 100 * fmean(differences), len(differences)
+            ours = Entry(f"{signed(mean)}{ends}, n={pairs}", mean, n=pairs, arm=arm)
+        length = f"{arm.done[0].total_steps:,} steps on " if arm.done else ""
+        theirs = Entry(f"{claim.gap:+g}", claim.gap) if claim.gap else Entry("above zero")
+        setups = Entry(f"{length}{arm.dataset}, {arm.settings.preset} network"), Entry(claim.source)
+        return [Entry(claim.text), Entry(study.name), theirs, ours, Entry(verdict), *setups]
+
+    rows = [row(study, outcome) for study in studies for outcome in judge_claims(study)]
+    rule = (
+        "The rule: take the contrast at each seed, and its uncorrected 95% t-interval. Supported: it lies above zero. "
+        "Contradicted: it lies below. Undecided: it holds zero. The affine claim is also undecided unless the mean "
+        f"familiar accuracies lie within {100 * LIKE_FAMILIAR:g} points. Attacks: each network's strongest, at an "
+        f"epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched."
+    )
+    columns = ["Conclusion", "Study", "Authors' gap", "Ours", "Verdict", "Our runs", "Theirs"]
+    return Table("conclusions", "The papers' conclusions (points of accuracy)", columns, rows, 2, [rule])
+
+
+def claims_table(arms: Sequence[Arm], predictions: Predictions) -> Table:
     columns = ["Claim", "Published", "Ours", "Verdict", "Protocol"]
-    rows = [_row(claim, cells, predictions) for claim in CLAIMS]
+    rows = [_row(claim, arms, predictions) for claim in FIGURES]
     return Table("claims", "Published claims (test error, %)", columns, rows, labels=1, notes=[RULE])
 
 
-def unrun_claims(cells: Sequence[Cell]) -> list[Claim]:
-    return [claim for claim in CLAIMS if not any(claim.fits(cell) and cell.runs for cell in cells)]
+def unrun_claims(arms: Sequence[Arm]) -> list[PublishedFigure]:
+    return [claim for claim in FIGURES if not any(claim.fits(arm) and arm.runs for arm in arms)]
 
 
-def rule(errors: Sequence[float], claim: Claim) -> str:
+def rule(errors: Sequence[float], claim: PublishedFigure) -> str:
     if len(errors) < 2:
         return "inconclusive"
     low, high = welch_interval(errors, claim.error, claim.spread, TRIALS)
@@ -166,20 +196,18 @@ def rule(errors: Sequence[float], claim: Claim) -> str:
     return "reproduced" if max(-low, high) <= claim.error / 3 else "inconclusive"
 
 
-def _row(claim: Claim, cells: Sequence[Cell], predictions: Predictions) -> list[Entry]:
+def _row(claim: PublishedFigure, arms: Sequence[Arm], predictions: Predictions) -> list[Entry]:
     published = f"{claim.error:g}" + (f" ± {claim.spread:g}" if claim.spread else "")
-    cell = max(
-        (cell for cell in cells if claim.fits(cell) and cell.runs), key=lambda cell: len(cell.done), default=None
-    )
+    arm = max((arm for arm in arms if claim.fits(arm) and arm.runs), key=lambda arm: len(arm.done), default=None)
     ours, verdict = Entry("not run"), "not run"
-    if cell:
-        errors = [100 * (1 - accuracy) for accuracy in _accuracies(claim, cell, predictions)]
+    if arm:
+        errors = [100 * (1 - accuracy) for accuracy in _accuracies(claim, arm, predictions)]
         lacking = {"matched": "mark never reached", "ensemble": f"needs {ENSEMBLE} runs' predictions"}
-        ours, verdict = Entry(lacking.get(claim.measure, "no result"), cell=cell), rule(errors, claim)
+        ours, verdict = Entry(lacking.get(claim.measure, "no result"), arm=arm), rule(errors, claim)
         if errors:
             mean, spread = fmean(errors), stdev(errors) if len(errors) > 1 else None
             text = f"{mean:.2f}{'' if spread is None else f' ± {spread:.3f}'} (n={len(errors)})"
-            ours = Entry(", ".join([text, *cell.losses]), mean, spread, len(errors), cell)
+            ours = Entry(", ".join([text, *losses(arm)]), mean, spread, len(errors), arm)
     verdict = "context only" if claim.context else verdict
     return [
         Entry(claim.name),
@@ -190,12 +218,12 @@ def _row(claim: Claim, cells: Sequence[Cell], predictions: Predictions) -> list[
     ]
 
 
-def _accuracies(claim: Claim, cell: Cell, predictions: Predictions) -> list[float]:
+def _accuracies(claim: PublishedFigure, arm: Arm, predictions: Predictions) -> list[float]:
     if claim.measure == "matched":
-        return [r.matched.affine_accuracy for r in cell.done if r.matched and r.matched.affine_accuracy is not None]
+        return [r.matched.affine_accuracy for r in arm.done if r.matched and r.matched.affine_accuracy is not None]
     if claim.measure == "ensemble":
-        members = [found for record in cell.done if (found := predictions(record))]
+        members = [found for record in arm.done if (found := predictions(record))]
         teams = [members[start : start + ENSEMBLE] for start in range(0, len(members) - ENSEMBLE + 1, ENSEMBLE)]
         votes = [np.sum([member["presence"] for member in team], axis=0).argmax(1) for team in teams]
         return [float((vote == members[0]["label"][:, 0]).mean()) for vote in votes]
-    return list(cell.accuracies.values())
+    return list(arm.accuracies.values())

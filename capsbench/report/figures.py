@@ -1,6 +1,7 @@
 """The report's figures. The first is each router's paired difference from the baseline."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,19 +9,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capsbench.records.schema import Record
+from capsbench.records.tuning import validation_accuracy
 from capsbench.report import drawing
-from capsbench.report.ablations import DECODER, axis_of, find_ablations
-from capsbench.report.accuracy import varying
-from capsbench.report.build import Report
-from capsbench.report.cells import Cell, group, metrics_of
-from capsbench.report.probes import Stress, curve, stresses_of
+from capsbench.report.accuracy import ablations, label_without, value_label
+from capsbench.report.build import Report, distinct_name, is_probed_first
 from capsbench.report.speed import throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
 from capsbench.settings.presets import SMALL_PRESETS
-from capsbench.settings.wording import typed
+from capsbench.verdicts.arms import Arm, metrics_of
+from capsbench.verdicts.probes import ProbeGroup, probe_groups
+from capsbench.verdicts.studies import JudgedStudy
 
-MOST_PROTOCOLS = 4  # the tables hold the rest
 ACCURACY, THROUGHPUT = "Test accuracy (%)", "Training images/s"
 DEPTH = "capsule_layers"
 
@@ -33,8 +33,8 @@ class Chart(NamedTuple):
     plot: drawing.Plot
     x: str
     y: str
-    points: Callable[[Cell], Points]
-    below: Callable[[Cell], Points] | None = None  # throughput, in a panel of its own
+    points: Callable[[Arm], Points]
+    below: Callable[[Arm], Points] | None = None  # throughput, in a panel of its own
 
 
 class Drawn(NamedTuple):
@@ -44,56 +44,64 @@ class Drawn(NamedTuple):
 
 
 def draw_figures(report: Report) -> Iterator[Drawn]:
-    colours = router_colours(cell.settings.method for cell in (*report.cells, *report.tuning))
-    for chart, cells in _charts(report):
-        layers = [(chart.points, "", ""), *([(chart.below, ", speed", THROUGHPUT)] if chart.below else [])]
-        rows = [
-            (cell.dataset + suffix, y_label, cell.arm, colours[cell.settings.method], *point)
-            for points, suffix, y_label in layers
-            for cell in cells
-            for point in points(cell)
-        ]
-        if rows:
-            frame, first = pd.DataFrame(rows, columns=["panel", "y_label", "arm", "colour", "x", "y"]), cells[0]
-            figure = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
-            where = f" On {frame.panel[0]}." * (frame.panel.nunique() == 1)
-            small = ", a small network" * (first.settings.preset in SMALL_PRESETS)
-            caption = f"{chart.caption}{where} Protocol: {first.protocol}{small}."
-            yield Drawn(f"{chart.name}-{slug(first.protocol)}", caption, figure)
+    everyone = [arm for arms in (*(study.arms for study in report.studies), *report.tuning.values()) for arm in arms]
+    colours, taken = router_colours(arm.settings.method for arm in everyone), set[str]()
+    for study in report.studies:
+        for chart, arms in _charts(report, study):
+            name = distinct_name(f"{chart.name}-{slug(study.protocol)}", study, taken)
+            for drawn in _draw(chart, arms, colours, name, study.title):
+                taken.add(name)
+                yield drawn
+    rates = _each_run(lambda r: [(r.settings.lr, 100 * a) for a in [validation_accuracy(r)] if a is not None])
+    chart = Chart("tuning", "The tuning runs.", drawing.rates, "Learning rate", "Validation accuracy (%)", rates)
+    for protocol, arms in report.tuning.items():
+        yield from _draw(chart, arms, colours, f"tuning-{slug(protocol)}", protocol)
 
 
-def _charts(report: Report) -> Iterator[tuple[Chart, Sequence[Cell]]]:
-    finished = [cell for cell in report.cells if cell.done]
-    ablations = find_ablations(finished)
-    protocols = [own for own in _by_protocol(finished) if not axis_of(own, ablations)]
-    for cells in protocols:
-        yield _differences(report, cells), cells
-    for cells in protocols:
-        yield from ((chart, cells) for chart in _of_protocol(report, cells))
-    options = sorted({name for cell in finished for name in cell.options})
-    for names in [*(ablation.names for ablation in ablations), *((name,) for name in options)]:
-        yield from ((_against(report, names, cells), cells) for cells in _by_protocol(varying(finished, *names)))
-    tuning = _each_run(
-        lambda r: [(r.settings.lr, 100 * a) for a in [metrics_of(r).validation_accuracy] if a is not None]
-    )
-    chart = Chart("tuning", "The tuning runs.", drawing.rates, "Learning rate", "Validation accuracy (%)", tuning)
-    yield from ((chart, cells) for cells in _by_protocol(report.tuning))
+def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str, protocol: str) -> Iterator[Drawn]:
+    """Nothing, if it has no points."""
+    layers = [(chart.points, "", ""), *([(chart.below, ", speed", THROUGHPUT)] if chart.below else [])]
+    rows = [
+        (arm.dataset + suffix, y_label, arm.label, colours[arm.settings.method], *point)
+        for points, suffix, y_label in layers
+        for arm in arms
+        for point in points(arm)
+    ]
+    if rows:
+        frame = pd.DataFrame(rows, columns=["panel", "y_label", "arm", "colour", "x", "y"])
+        figure = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
+        where = f" On {frame.panel[0]}." if frame.panel.nunique() == 1 else ""
+        small = ", a small network" if arms[0].settings.preset in SMALL_PRESETS else ""
+        yield Drawn(name, f"{chart.caption}{where} Protocol: {protocol}{small}.", figure)
 
 
-def _differences(report: Report, cells: Sequence[Cell]) -> Chart:
-    found = {c.cell: c for c in report.comparisons if c.probe is None and c.cell in cells}
+def _charts(report: Report, study: JudgedStudy) -> Iterator[tuple[Chart, Sequence[Arm]]]:
+    finished = [arm for arm in study.arms if arm.done]
+    yield _differences(study), finished
+    for axis, varied in ablations(finished).items():
+        yield _against(report, axis, varied), [replace(arm, label=label_without(arm, axis, varied)) for arm in varied]
+    earlier = {arm.key for other in report.studies[: report.studies.index(study)] for arm in other.arms}
+    plain = [arm for arm in finished if arm.label == (arm.name or arm.settings.method)] or finished
+    if any(arm.key not in earlier for arm in plain):
+        probes = probe_groups(finished) if is_probed_first(study, report.studies) else []
+        yield from ((chart, plain) for chart in _of_routers(report, plain, probes))
 
-    def points(cell: Cell) -> Points:
-        verdict = found[cell].verdict if cell in found else None
+
+def _differences(study: JudgedStudy) -> Chart:
+    found = {comparison.arm: comparison for comparison in reversed(study.comparisons)}
+
+    def points(arm: Arm) -> Points:
+        verdict = found[arm].verdict if arm in found else None
         interval = tuple(100 * end for end in verdict.interval) if verdict else ()
-        return [(100 * difference, interval) for difference in found[cell].differences] if cell in found else []
+        return [(100 * difference, interval) for difference in found[arm].differences] if arm in found else []
 
-    baseline = min((comparison.control.arm for comparison in found.values()), key=len, default="")
-    caption = f"Each router's paired difference from {baseline}: the mean, its uncorrected 95% interval, and each seed."
-    return Chart("differences", caption, drawing.rows, f"Points of accuracy over {baseline}", "", points)
+    controls = {comparison.control.name or comparison.control.settings.method for comparison in found.values()}
+    control = controls.pop() if len(controls) == 1 and "=" not in study.baseline else "its control"
+    caption = f"Each router's paired difference from {control}: the mean, its uncorrected 95% interval, and each seed."
+    return Chart("differences", caption, drawing.rows, f"Points of accuracy over {control}", "", points)
 
 
-def _of_protocol(report: Report, cells: Sequence[Cell]) -> Iterator[Chart]:
+def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup]) -> Iterator[Chart]:
     def validation(record: Record) -> Points:
         points = [(e.epoch, 100 * e.validation_accuracy) for e in record.history if e.validation_accuracy is not None]
         return points if len(points) > 2 else []
@@ -104,19 +112,19 @@ def _of_protocol(report: Report, cells: Sequence[Cell]) -> Iterator[Chart]:
             for angle, value in (record.evidence.rotation_accuracy if record.evidence else {}).items()
         ]
 
-    def under(stress: Stress, record: Record) -> Points:
-        return [(strength, 100 * accuracy) for strength, accuracy in curve(record, stress).items()]
+    def under(group: ProbeGroup, record: Record) -> Points:
+        return [(strength, 100 * accuracy) for strength, accuracy in group.curve(record).items()]
 
-    def speeds(machine: str, cell: Cell) -> Points:
-        found = throughputs(cell, report.benches).get(machine, {})
-        return [(speed, 100 * cell.accuracies[seed]) for seed, speed in found.items()]
+    def speeds(machine: str, arm: Arm) -> Points:
+        found = throughputs(arm, report.benches).get(machine, {})
+        return [(speed, 100 * arm.accuracies[seed]) for seed, speed in found.items()]
 
     def curves(name: str, what: str, x: str, y: str, points: Callable[[Record], Points]) -> Chart:
         return Chart(name, f"{what}: mean and standard deviation over seeds.", drawing.curves, x, y, _each_run(points))
 
     accuracies = _each_run(lambda record: [(100 * metrics_of(record).test_accuracy, None)])
     yield Chart("accuracy", "Test accuracy: the mean, and each seed.", drawing.rows, ACCURACY, "", accuracies)
-    for machine in sorted({machine for cell in cells for machine in throughputs(cell, report.benches)}):
+    for machine in sorted({machine for arm in arms for machine in throughputs(arm, report.benches)}):
         caption = f"Accuracy against throughput on {machine}."
         yield Chart(
             f"throughput-{slug(machine)}", caption, drawing.scatter, THROUGHPUT, ACCURACY, partial(speeds, machine)
@@ -124,39 +132,32 @@ def _of_protocol(report: Report, cells: Sequence[Cell]) -> Iterator[Chart]:
     yield curves("loss", "Training loss", "Step", "Training loss", lambda record: record.loss_curve)
     yield curves("validation", "Validation accuracy", "Epoch", "Validation accuracy (%)", validation)
     yield curves("rotation", "Accuracy on rotated test images", "Angle (degrees)", "Accuracy (%)", rotation)
-    for stress in stresses_of(cells):
-        name, unit = slug(f"probe {stress.name} {stress.images}"), stress.unit.capitalize()
-        yield curves(name, f"Accuracy under {stress.name}", unit, "Accuracy (%)", partial(under, stress))
+    for group in probes:
+        name, unit = slug(f"probe {group.name} {group.images}"), group.unit.capitalize()
+        yield curves(name, f"Accuracy under {group.name}", unit, "Accuracy (%)", partial(under, group))
 
 
-def _against(report: Report, names: tuple[str, ...], cells: Sequence[Cell]) -> Chart:
+def _against(report: Report, names: tuple[str, ...], arms: Sequence[Arm]) -> Chart:
     """Accuracy against a setting that was swept; for depth, also speed, on the machine that timed the most."""
-    name, machines = names[-1], [machine for cell in cells for machine in throughputs(cell, report.benches)]
+    name, machines = names[-1], [machine for arm in arms for machine in throughputs(arm, report.benches)]
     machine = max(sorted(machines), key=machines.count, default="")
-    # The last benchmark to time a cell serves, so that a curve comes from one if any timed all of it.
-    benches = sorted(report.benches, key=lambda bench: sum(machine in throughputs(cell, [bench]) for cell in cells))
+    # The last benchmark to time a arm serves, so that a curve comes from one if any timed all of it.
+    benches = sorted(report.benches, key=lambda bench: sum(machine in throughputs(arm, [bench]) for arm in arms))
 
-    def place(cell: Cell) -> tuple[Any, str]:
-        unmasked = " unmasked" * (names == DECODER and cell.settings.decoder == "unmasked")
-        return cell.rank(name), typed(cell.value_of(name)) + unmasked
+    def place(arm: Arm) -> tuple[Any, str]:
+        return arm.rank(name), value_label(arm, names)
 
-    def speeds(cell: Cell) -> Points:
-        return [(place(cell), speed) for speed in throughputs(cell, benches).get(machine, {}).values()]
+    def speeds(arm: Arm) -> Points:
+        return [(place(arm), speed) for speed in throughputs(arm, benches).get(machine, {}).values()]
 
-    def accuracies(cell: Cell) -> Points:
-        return [(place(cell), 100 * accuracy) for accuracy in cell.accuracies.values()]
+    def accuracies(arm: Arm) -> Points:
+        return [(place(arm), 100 * accuracy) for accuracy in arm.accuracies.values()]
 
     below = speeds if name == DEPTH and machine else None
-    caption = f"Test accuracy{f', and speed on {machine},' * bool(below)} against {name}: the mean, and each seed."
+    caption = f"Test accuracy{f', and speed on {machine},' if below else ''} against {name}: the mean, and each seed."
     file = {"recon_weight": "decoder", "lr": "learning-rate"}.get(name, slug(name))
     return Chart(file, caption, drawing.steps, name, ACCURACY, accuracies, below)
 
 
-def _each_run(points: Callable[[Record], Points]) -> Callable[[Cell], Points]:
-    return lambda cell: [point for record in cell.done for point in points(record)]
-
-
-def _by_protocol(cells: Sequence[Cell]) -> list[list[Cell]]:
-    protocols = list(group(cells, lambda cell: cell.protocol).values())
-    largest = sorted(protocols, key=len, reverse=True)[:MOST_PROTOCOLS]
-    return [own for own in protocols if own in largest]
+def _each_run(points: Callable[[Record], Points]) -> Callable[[Arm], Points]:
+    return lambda arm: [point for record in arm.done for point in points(record)]

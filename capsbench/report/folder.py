@@ -42,13 +42,11 @@ def _saved(figure: Figure, format: str, **options: Any) -> bytes:
 
 
 def _page(report: Report, pictures: list[tuple[str, str, str]], reproduce: str) -> str:
-    linked = {entry.cell: None for table in report.tables for row in table.rows for entry in row if entry.cell}
+    linked = {entry.arm: None for table in report.tables for row in table.rows for entry in row if entry.arm}
     anchors: dict[tuple[str, ...], int] = {}
-    links = {
-        cell: anchors.setdefault((cell.command(cell.expected), *map(str, cell.runs)), len(anchors)) for cell in linked
-    }
+    links = {arm: anchors.setdefault((arm.command(arm.seeds), *map(str, arm.runs)), len(anchors)) for arm in linked}
     template = Environment(autoescape=True, trim_blocks=True).from_string(
         files("capsbench.report").joinpath("page.html.jinja").read_text(encoding="utf-8")
     )
-    targets = {number: cell for cell, number in reversed(links.items())}
+    targets = {number: arm for arm, number in reversed(links.items())}
     return template.render(report=report, pictures=pictures, links=links, targets=targets, reproduce=reproduce)

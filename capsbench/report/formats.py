@@ -24,7 +24,8 @@ def to_markdown(report: Report) -> str:
         lines += ["", f"## {escape(table.title)}", "", line(table.columns), "|" + "---|" * len(table.columns)]
         lines += [line(entry.text for entry in row) for row in table.rows]
         lines += [text for note in table.notes for text in ("", escape(note))]
-    lines += ["", "## Methods"] * bool(report.methods) + [text for own in report.methods for text in ("", escape(own))]
+    if report.methods:
+        lines += ["", "## Methods", *(text for own in report.methods for text in ("", escape(own)))]
     return "\n".join(lines) + "\n"
 
 
@@ -32,8 +33,9 @@ def to_latex(report: Report) -> str:
     """A document, so that it compiles as it is."""
     lines = [r"\documentclass{article}", r"\usepackage[margin=2cm]{geometry}", r"\usepackage{booktabs,graphicx}"]
     lines += [r"\extrafloats{500}", r"\maxdeadcycles=2000"]  # tables follow each other with no text between
-    lines += [r"\begin{document}", r"\begin{itemize}"]
-    lines += [*(rf"\item {latex.escape(text)}" for text in _summary(report)), r"\end{itemize}", ""]
+    lines.append(r"\begin{document}")
+    if summary := _summary(report):
+        lines += [r"\begin{itemize}", *(rf"\item {latex.escape(text)}" for text in summary), r"\end{itemize}", ""]
     lines += [
         *map(latex.latex_table, report.tables),
         *([latex.latex_methods(report.methods)] if report.methods else []),
@@ -65,11 +67,18 @@ def to_csv(report: Report) -> str:
 
 def to_json(report: Report) -> str:
     tables = [
-        {"name": table.name, "title": table.title, "notes": table.notes, "columns": table.columns}
+        {"name": table.name, "title": table.title, "study": table.study, "notes": table.notes, "columns": table.columns}
         | {"rows": [list(map(_fields, row)) for row in table.rows]}
         for table in report.tables
     ]
-    content = {"findings": report.findings, "left_out": report.problems, "tables": tables, "methods": report.methods}
+    studies = [s.statement.model_dump() | {"status": s.status, "protocol": s.protocol} for s in report.studies]
+    content = {
+        "studies": studies,
+        "findings": report.findings,
+        "left_out": report.problems,
+        "tables": tables,
+        "methods": report.methods,
+    }
     return json.dumps(content, indent=1, ensure_ascii=False) + "\n"
 
 
@@ -90,5 +99,5 @@ def _fields(entry: Entry) -> dict[str, Any]:
     numbers = {
         name: round(value, 6) + 0 for name in ("value", "sd", "n") if (value := getattr(entry, name)) is not None
     }
-    runs = {"run_ids": [record.run_id for _, record in sorted(entry.cell.runs.items())]} if entry.cell else {}
+    runs = {"run_ids": [record.run_id for _, record in sorted(entry.arm.runs.items())]} if entry.arm else {}
     return {"text": entry.text} | numbers | runs

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from capsbench.report.table import Entry, Table
 
 ROWS_A_PAGE = 45
+BOLD_NOTE = "Bold: among the best, and supported by a verdict."
 COLUMN_CHARACTERS = 58  # a wider table spans both columns of a page
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -31,14 +32,14 @@ def latex_table(table: Table) -> str:
         2 + max(len(name), *(len(e.text) for e in own)) for name, own in zip(table.columns, columns, strict=True)
     )
     environment = "table*" if width > COLUMN_CHARACTERS else "table"
-    bold = ["Bold: among the best, and supported by a verdict."] * any(e.is_best for own in columns for e in own)
+    bold = [BOLD_NOTE] if any(entry.is_best for own in columns for entry in own) else []
     lines = []
     for start in range(0, len(rows), ROWS_A_PAGE):
         caption = escape(" ".join([f"{table.title}{', continued' if start else ''}.", *table.notes, *bold]))
-        label = f"tab:{table.name}" + f"-{start // ROWS_A_PAGE + 1}" * bool(start)
+        label = f"tab:{table.name}-{start // ROWS_A_PAGE + 1}" if start else f"tab:{table.name}"
         lines += [rf"\begin{{{environment}}}[tbp]", r"\centering", rf"\caption{{{caption}}}", rf"\label{{{label}}}"]
         lines += [r"\smallskip", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-        lines += [r"\renewcommand{\bfdefault}{b}% bold digits as wide as the others"] * len(bold)
+        lines += [r"\renewcommand{\bfdefault}{b}% bold digits as wide as the others"] if bold else []
         lines += [rf"\begin{{tabular}}{{{'l' * len(columns)}}}", r"\toprule"]
         lines += [" & ".join(map(escape, table.columns)) + r" \\", r"\midrule", *rows[start : start + ROWS_A_PAGE]]
         lines += [r"\bottomrule", r"\end{tabular}}", rf"\end{{{environment}}}"]
@@ -64,8 +65,7 @@ def _aligned(entries: Sequence[Entry]) -> list[str]:
         parts = list(map(escape, own))
         for place, number in enumerate(own[1::2]):
             lacking = widest[place][: len(widest[place]) - len(number)]
-            parts[2 * place + 1] = rf"\hphantom{{{escape(lacking)}}}" * bool(lacking) + escape(number).replace(
-                "+", "$+$"
-            )
+            padding = rf"\hphantom{{{escape(lacking)}}}" if lacking else ""
+            parts[2 * place + 1] = padding + escape(number).replace("+", "$+$")
         texts.append(rf"\textbf{{{''.join(parts)}}}" if entry.is_best else "".join(parts))
     return texts

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
-from statistics import median
+from statistics import fmean, median
 
 from capsbench.records.bench import Bench, Measurement
 from capsbench.records.schema import Record
-from capsbench.report.cells import Cell, metrics_of
-from capsbench.report.table import Entry, Table, by_cell, by_dataset, slug, summary
+from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, slug, summary
 from capsbench.settings.presets import preset_of
 from capsbench.settings.wording import qualified
+from capsbench.verdicts.arms import Arm, metrics_of
+
+# Settings that a benchmark either matches, or that leave the time of a step as it is.
+BENCHMARKED = {"preset", "batch_size", "capsule_layers", "chosen", "lr", "epochs", "max_steps", "test_limit"}
 
 
 def machine(record: Record) -> str:
@@ -27,27 +31,27 @@ def had_device_alone(record: Record) -> bool:
     return record.environment is not None and not record.environment.hardware.shared
 
 
-def throughputs(cell: Cell, benches: Sequence[Bench]) -> dict[str, dict[int, float]]:
+def throughputs(arm: Arm, benches: Sequence[Bench]) -> dict[str, dict[int, float]]:
     """By machine and seed: from runs that had their device alone, or else from a benchmark of the same step."""
     found: dict[str, dict[int, float]] = {}
-    for record in filter(had_device_alone, cell.done):
+    for record in filter(had_device_alone, arm.done):
         found.setdefault(machine(record), {})[record.settings.seed] = metrics_of(record).train_images_per_second
-    for bench, timed in _benchmarked(cell, benches) if not found else ():
+    for bench, timed in _benchmarked(arm, benches) if not found else ():
         speed = timed.size.batch / timed.timings["step"].median
-        found[f"{bench.environment.hardware.label}, by benchmark"] = dict.fromkeys(cell.accuracies, speed)
+        found[f"{bench.environment.hardware.label}, by benchmark"] = dict.fromkeys(arm.accuracies, speed)
     return found
 
 
-def step_time_ratio(cell: Cell, control: Cell, benches: Sequence[Bench]) -> float | None:
+def step_time_ratio(arm: Arm, control: Arm, benches: Sequence[Bench]) -> float | None:
     """On the machines that timed both."""
-    ours, theirs = throughputs(cell, benches), throughputs(control, benches)
+    ours, theirs = throughputs(arm, benches), throughputs(control, benches)
     ratios = [median(theirs[name].values()) / median(ours[name].values()) for name in ours if name in theirs]
     return median(ratios) if ratios else None
 
 
-def _benchmarked(cell: Cell, benches: Sequence[Bench]) -> list[tuple[Bench, Measurement]]:
-    settings = cell.settings
-    if not cell.done or cell.changes.keys() - {"lr", "epochs", "max_steps", "batch_size", "capsule_layers"}:
+def _benchmarked(arm: Arm, benches: Sequence[Bench]) -> list[tuple[Bench, Measurement]]:
+    settings = arm.settings
+    if not arm.done or arm.conditions.keys() - BENCHMARKED:
         return []
     own = (
         settings.preset,
@@ -66,34 +70,47 @@ def _benchmarked(cell: Cell, benches: Sequence[Bench]) -> list[tuple[Bench, Meas
     ]
 
 
-def cost_tables(cells: Sequence[Cell], benches: Sequence[Bench] = ()) -> list[Table]:
-    def speed(name: str) -> Callable[[Cell], Entry]:
+def throughput_tables(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Table]:
+    """For the arms of one study, on each machine."""
+
+    def entry(name: str, arm: Arm) -> Entry:
+        if not (speeds := found[arm].get(name)):
+            return Entry(BLANK)
+        return Entry(f"{fmean(speeds.values()):,.0f}", fmean(speeds.values()), arm=arm)
+
+    found = {arm: throughputs(arm, benches) for arm in arms}
+    return [
+        by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", arms, partial(entry, name))
+        for name in sorted({name for speeds in found.values() for name in speeds})
+    ]
+
+
+def cost_tables(arms: Sequence[Arm], benches: Sequence[Bench] = ()) -> list[Table]:
+    def speed(name: str) -> Callable[[Arm], Entry]:
         def read(record: Record) -> float | None:
             return getattr(metrics_of(record), name) if had_device_alone(record) else None
 
-        return lambda cell: summary(cell, read, scale=1, digits=0, full=True)
+        return lambda arm: summary(arm, read, scale=1, digits=0, full=True)
 
-    def flops(cell: Cell) -> Entry:
-        counted = next((timed.flops for _, timed in _benchmarked(cell, benches)), None)
-        return summary(cell, lambda record: metrics_of(record).flops or counted, 1e-6, 1)
+    def flops(arm: Arm) -> Entry:
+        counted = next((timed.flops for _, timed in _benchmarked(arm, benches)), None)
+        return summary(arm, lambda record: metrics_of(record).flops or counted, 1e-6, 1)
 
-    training = speed("train_images_per_second")
     columns = {
-        "Training (images/s)": training,
+        "Training (images/s)": speed("train_images_per_second"),
         "Inference (images/s)": speed("inference_images_per_second"),
-        "Peak memory (MB)": lambda cell: summary(cell, attrgetter("metrics.peak_memory_bytes"), 1e-6, 0),
-        "Parameters": lambda cell: summary(cell, attrgetter("classifier_parameters"), 1, 0),
+        "Peak memory (MB)": lambda arm: summary(arm, attrgetter("metrics.peak_memory_bytes"), 1e-6, 0),
+        "Parameters": lambda arm: summary(arm, attrgetter("classifier_parameters"), 1, 0),
         "MFLOPs": flops,
     }
     note = "Speeds leave out warm-up, and all runs that shared their device."
     tables = []
-    for name in sorted({machine(record) for cell in cells for record in cell.done}):
-        here = [replace(c, runs={r.settings.seed: r for r in c.done if machine(r) == name}) for c in cells]
-        rates = by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", here, training)
-        costs = by_cell(f"cost-{slug(name)}", f"Cost on {name}", [cell for cell in here if cell.runs], columns)
+    for name in sorted({machine(record) for arm in arms for record in arm.done}):
+        here = [replace(c, runs={r.settings.seed: r for r in c.done if machine(r) == name}) for c in arms]
+        costs = by_arm(f"cost-{slug(name)}", f"Cost on {name}", [arm for arm in here if arm.runs], columns)
         units = (
             "Memory: the tensors of one step, and on CUDA the libraries' workspaces. Parameters: without the decoder. "
             "MFLOPs: the convolutions and matrix products that classify one image."
         )
-        tables += [replace(rates, notes=[note]), replace(costs, notes=[f"{note} {units}"])]
+        tables.append(replace(costs, notes=[f"{note} {units}"]))
     return tables

@@ -12,10 +12,10 @@ from matplotlib.font_manager import fontManager
 from capsbench.console import say
 from capsbench.extensions.finding import builtin
 from capsbench.settings.names import controls
-from capsbench.settings.study import load_study
+from capsbench.settings.study import main_routers
 
 # Okabe and Ito's colours, then Tol's: colour-blind readers can tell them apart.
-COLOURS = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288", "#999933")
+COLOURS = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288", "#999933", "#661100")
 SPARE_COLOURS = ("#882255", "#44AA99", "#AA4499", "#117733", "#000000")
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
 
@@ -41,6 +41,6 @@ def house_style() -> Iterator[None]:
 
 def router_colours(methods: Iterable[str]) -> dict[str, str]:
     """A built-in router has the same colour in every report."""
-    fixed = dict.fromkeys([*load_study("main", {})[0]["router"], *builtin("router"), *controls()])
+    fixed = dict.fromkeys([*main_routers(), *builtin("router"), *controls()])
     others = sorted(set(methods) - fixed.keys())
     return dict(zip(fixed, cycle(COLOURS))) | dict(zip(others, cycle(SPARE_COLOURS)))

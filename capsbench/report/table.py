@@ -7,11 +7,27 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from capsbench.records.schema import Record
-from capsbench.report.cells import Cell, dataset_order, group
 from capsbench.settings.definition import digest
+from capsbench.verdicts.arms import Arm, dataset_order, group
 
 BLANK = "n/a"
 LONGEST_SLUG = 120
+METHODS = "methods"
+# The parts of a report that can be asked for, each with how its tables' names start.
+SECTIONS = {
+    "accuracy": ("accuracy", "affine", "reconstruction"),
+    "verdicts": ("verdicts",),
+    "ranking": ("ranking",),
+    "ablations": ("ablation", "decoder", "iterations"),
+    "tuning": ("tuning",),
+    "cost": ("throughput", "cost"),
+    "evidence": ("routing", "layers", "shuffled"),
+    "probes": ("probe",),
+    "bench": ("bench",),
+    "claims": ("conclusions", "claims"),
+    "not-run": ("not-run",),
+    METHODS: (),
+}
 
 
 class Entry(NamedTuple):
@@ -19,7 +35,7 @@ class Entry(NamedTuple):
     value: float | None = None  # in the unit shown
     sd: float | None = None
     n: int | None = None
-    cell: Cell | None = None
+    arm: Arm | None = None
     is_best: bool = False  # and a verdict supports that
 
 
@@ -31,11 +47,11 @@ class Table:
     rows: list[list[Entry]]
     labels: int  # how many of the first columns name the row
     notes: list[str] = field(default_factory=list)
-    protocol: str | None = None  # of a table of accuracy that has its verdicts beside it
+    study: str | None = None  # the name of the one that it belongs to
 
     @property
-    def is_headline(self) -> bool:
-        return self.name.startswith(("accuracy", "ablation", "decoder"))
+    def section(self) -> str:
+        return next(section for section, starts in SECTIONS.items() if self.name.startswith(starts))
 
     @property
     def is_blank(self) -> bool:
@@ -54,41 +70,32 @@ def signed(value: float, digits: int = 2) -> str:
 
 
 def summary(
-    cell: Cell, read: Callable[[Record], float | None], scale: float = 100, digits: int = 2, full: bool = False
+    arm: Arm, read: Callable[[Record], float | None], scale: float = 100, digits: int = 2, full: bool = False
 ) -> Entry:
-    """The mean over a cell's finished runs. `full` adds the sample standard deviation and n."""
-    values = [scale * value for record in cell.done if (value := read(record)) is not None]
+    """The mean over a arm's finished runs. `full` adds the sample standard deviation and n."""
+    values = [scale * value for record in arm.done if (value := read(record)) is not None]
     if not values:
-        return Entry(BLANK, cell=cell)
+        return Entry(BLANK, arm=arm)
     mean, spread = fmean(values), stdev(values) if len(values) > 1 else None
     text = f"{mean:,.{digits}f}"
     if full:
         text += f"{'' if spread is None else f' ± {spread:,.{digits}f}'} (n={len(values)})"
-    return Entry(text, mean, spread, len(values), cell)
+    return Entry(text, mean, spread, len(values), arm)
 
 
-def by_dataset(name: str, title: str, cells: Sequence[Cell], entry: Callable[[Cell], Entry]) -> Table:
-    """Routers down, data sets across, without the rows and columns that would be blank."""
-    filled = {cell: found for cell in cells if (found := entry(cell)).text != BLANK}
-    datasets = sorted({cell.dataset for cell in filled}, key=dataset_order)
+def by_dataset(name: str, title: str, arms: Sequence[Arm], entry: Callable[[Arm], Entry], hole: str = BLANK) -> Table:
+    """For the arms of one study: routers down, and data sets across."""
+    columns = {arm.dataset: arm.column for arm in sorted(arms, key=lambda arm: dataset_order(arm.dataset))}
     rows = []
-    for (protocol, arm), members in group(cells, lambda cell: (cell.protocol, cell.arm)).items():
-        if entries := {cell.dataset: filled[cell] for cell in members if cell in filled}:
-            rows.append([Entry(protocol), Entry(arm), *(entries.get(dataset, Entry(BLANK)) for dataset in datasets)])
-    return _without_constant_protocol(Table(name, title, ["Protocol", "Router", *datasets], rows, labels=2))
+    for label, own in group(arms, lambda arm: arm.label).items():
+        entries = {arm.dataset: entry(arm) for arm in own}
+        rows.append([Entry(label), *(entries.get(dataset, Entry(hole)) for dataset in columns)])
+    return Table(name, title, ["Router", *columns.values()], rows, labels=1)
 
 
-def by_cell(name: str, title: str, cells: Sequence[Cell], columns: Mapping[str, Callable[[Cell], Entry]]) -> Table:
-    """A row for each cell."""
-    rows = [
-        [Entry(cell.protocol), Entry(cell.dataset), Entry(cell.arm), *(entry(cell) for entry in columns.values())]
-        for cell in cells
-    ]
-    return _without_constant_protocol(Table(name, title, ["Protocol", "Data set", "Router", *columns], rows, labels=3))
-
-
-def _without_constant_protocol(table: Table) -> Table:
-    if len({row[0].text for row in table.rows}) != 1:
-        return table
-    title, rows = f"{table.title}: {table.rows[0][0].text}", [row[1:] for row in table.rows]
-    return Table(table.name, title, table.columns[1:], rows, table.labels - 1)
+def by_arm(name: str, title: str, arms: Sequence[Arm], columns: Mapping[str, Callable[[Arm], Entry]]) -> Table:
+    """A row for each arm. A protocol that all share goes into the title."""
+    rows = [[*map(Entry, (a.protocol, a.dataset, a.router)), *(entry(a) for entry in columns.values())] for a in arms]
+    if len({arm.protocol for arm in arms}) != 1:
+        return Table(name, title, ["Protocol", "Data set", "Router", *columns], rows, labels=3)
+    return Table(name, f"{title}: {arms[0].protocol}", ["Data set", "Router", *columns], [row[1:] for row in rows], 2)

@@ -2,36 +2,49 @@
 
 from collections.abc import Iterable
 
-from capsbench.console import counted
-from capsbench.grids import command_lines, grid_lines, wrapped
+from capsbench.console import command_lines, table_lines, wrapped
+from capsbench.report.answers import answers
 from capsbench.report.build import Report
 from capsbench.report.table import BLANK, Table
+from capsbench.report.verdicts import STATUS_NOTES
+from capsbench.verdicts.studies import JudgedStudy
 
 SCREEN_LINES = 24
 
 
 def answer_lines(report: Report) -> list[str]:
-    """The main comparison, and as many of the others as fit the screen."""
-    blocks = []
-    for table in (table for table in report.tables if table.is_headline):
-        lines = _table_lines(_with_n_in_header(table))
-        for answer in (answer for answer in report.answers if answer.protocol == table.protocol):
-            lines += ["", *wrapped(answer.lead, "", "    ")]
-            lines += [line for sentence in answer.sentences for line in wrapped(sentence, "  ", "    ")]
-        verdicts = sum(c.verdict is not None for c in report.comparisons if c.cell.protocol == table.protocol)
-        blocks.append((not verdicts, lines))
+    """The study that was run last, and as many of the others as fit the screen. Those with verdicts come first."""
+
+    def order(study: JudgedStudy) -> tuple[bool, float]:
+        began = (record.started.timestamp() for arm in study.arms for record in arm.runs.values())
+        return any(comparison.verdict for comparison in study.comparisons), max(began, default=0)
+
     shown: list[str] = []
-    left = 0
-    for _, lines in sorted(blocks, key=lambda block: block[0]):
+    left = []
+    for study in sorted(report.studies, key=order, reverse=True):
+        lines = _study_lines(study, report)
         if shown and len(shown) + len(lines) + 4 > SCREEN_LINES:
-            left += 1
-        else:
-            shown += [""] * bool(shown) + lines
+            left.append(study.name)
+        elif lines:
+            shown += ["", *lines] if shown else lines
     shown = shown or tables_lines(report.only(["bench"]).tables)[:-1]
-    notes = [f"{counted(left, 'more table')} of accuracy: --section accuracy,ablations"] * bool(left)
+    notes = [f"More with --study: {', '.join(dict.fromkeys(left))}."] if left else []
     notes += [f"Left out: {problem}" for problem in report.problems]
     notes.append(f"More with --section: {', '.join(report.sections)}, all.")
     return [*shown, "", *(line for note in notes for line in wrapped(note, "", "  "))]
+
+
+def _study_lines(study: JudgedStudy, report: Report) -> list[str]:
+    own = [table for table in report.tables if table.name.startswith("accuracy") and table.title.endswith(study.title)]
+    if not own:
+        return []
+    lines = [*wrapped(study.statement.question), *_table_lines(_with_n_in_header(own[0]))]
+    for lead, sentences in answers(study, report.benches).items():
+        lines += ["", *wrapped(lead, "", "    "), *(line for text in sentences for line in wrapped(text, "  ", "    "))]
+    if any(comparison.verdict for comparison in study.comparisons):
+        unplanned = STATUS_NOTES[study.status] if study.status == "other baseline" else ""
+        lines += wrapped(f"The margin is {study.statement.margin:g} points. {unplanned}")
+    return lines
 
 
 def section_lines(report: Report) -> list[str]:
@@ -53,7 +66,7 @@ def _table_lines(table: Table) -> list[str]:
         return [*wrapped(table.title), *(line for row in rows for line in row)]
     kept = [n for n in range(len(table.columns)) if any(row[n].text != BLANK for row in table.rows)]
     texts = [[row[n].text for n in kept] for row in table.rows]
-    return [*wrapped(table.title, "", "  "), *grid_lines([table.columns[n] for n in kept], texts, table.labels)]
+    return [*wrapped(table.title, "", "  "), *table_lines([table.columns[n] for n in kept], texts, table.labels)]
 
 
 def _with_n_in_header(table: Table) -> Table:

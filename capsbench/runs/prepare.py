@@ -9,15 +9,19 @@ from capsbench.data.summary import summary
 from capsbench.errors import UserError
 from capsbench.model.networks import network_class
 from capsbench.records.folders import RunFolder, read_runs
-from capsbench.records.identity import Known
+from capsbench.records.identity import RunIndex
 from capsbench.settings.definition import Settings
-from capsbench.settings.simplest import Extent, simplest
+from capsbench.settings.presets import Extent, simplest
 from capsbench.training.loop import task_of
 
 
 def prepare(settings: Settings, data_dir: Path) -> Splits:
     """Load the data, and refuse settings that do not suit it."""
-    splits = split(load_dataset(settings, data_dir), settings)
+    splits = split(load_dataset(settings, data_dir), settings.validation, settings.crop, settings.test_limit)
+    if settings.shift >= min(splits.size):
+        raise UserError(f"shift cannot be {settings.shift}: it would move images out of their frame.")
+    if splits.dataset.objects > 1 and settings.decoder == "unmasked":
+        raise UserError(f"An unmasked decoder cannot draw the overlapping digits of {settings.dataset} apart.")
     if data_hash(settings, data_dir) != settings.data_hash:
         raise UserError(f"The content of {settings.dataset} is not what the run {settings.run_id} is defined on.")
     network_class(settings).footprint(settings, task_of(splits), settings.batch_size)
@@ -42,6 +46,6 @@ def identified(settings: Settings, data_dir: Path, results_dir: Path) -> Setting
     settings = settings.model_copy(update={"data_hash": data_hash(settings, data_dir)})
     if RunFolder(results_dir / settings.run_id).has_ended():
         return settings
-    known = Known(read_runs(results_dir)[0].values())
-    earlier = known.find(settings)
-    return known.adopt(settings if earlier and earlier.is_final else simplified(settings, data_dir))
+    index = RunIndex(read_runs(results_dir)[0].values())
+    earlier = index.find(settings)
+    return index.adopt(settings if earlier and earlier.is_final else simplified(settings, data_dir))

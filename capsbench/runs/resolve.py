@@ -1,15 +1,17 @@
-"""From a user's choices to complete settings, all but the hash of the data."""
+"""A run's settings, from a user's choices or from a record. They lack only the hash of the data."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from capsbench.errors import UserError, invalid
-from capsbench.extensions.finding import Extension, find
-from capsbench.extensions.loading import load_class
+from capsbench.extensions.finding import Extension, builtin, find, noun
+from capsbench.extensions.loading import is_trusted, load_class
 from capsbench.model.backbone import Backbone
 from capsbench.model.losses import Loss
 from capsbench.model.networks import NETWORK_SETTINGS, Network
+from capsbench.records.schema import Record
 from capsbench.routing.registry import check_options, lacking_options, router_class
 from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices, router_options
@@ -87,6 +89,27 @@ def all_options(settings: Settings) -> dict[str, Any]:
         return {}
     kind = router_class(settings.extension("router"))
     return check_options(settings.router, kind, settings.options).model_dump(mode="json")
+
+
+def own_settings(record: Record, trust_source: bool, data_path: Path | None = None) -> Settings:
+    """For using a run again."""
+    settings = record.settings
+    sources = {kind: source for kind in EXTENSIBLE if (source := settings.extension(kind).source)}
+    if not trust_source and (foreign := [kind for kind, source in sources.items() if not is_trusted(source)]):
+        raise UserError(
+            f"The run {record.run_id} carries the Python source of a {noun(foreign[0])} that you have not run before. "
+            f"Read {'router_source' if foreign[0] == 'router' else 'sources'} in its record, then pass "
+            "--trust-source (in Python, trust_source=True)."
+        )
+    return settings.model_copy(update={"data_path": str(data_path.resolve())}) if data_path else settings
+
+
+def with_present_code(settings: Settings) -> Settings:
+    """A record holds neither the harness nor what ships with it. If those have changed, so does the run's name."""
+    for kind, name, source, _ in map(settings.extension, EXTENSIBLE):
+        if source is None and name in builtin(kind) and (kind != "router" or settings.has_router):
+            settings = settings.with_extension(find(kind, name))
+    return settings.model_copy(update={"protocol_version": definition.PROTOCOL_VERSION})
 
 
 def _parts(values: Choices) -> tuple[list[Extension], Choices, dict[str, str]]:

@@ -15,8 +15,9 @@ from capsbench.model.networks import Task, build_network
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder, find_run
 from capsbench.records.schema import Record
 from capsbench.routing.router import Capsules
-from capsbench.runs.reuse import own_settings
+from capsbench.runs.resolve import own_settings
 from capsbench.runs.tensors import load_weights
+from capsbench.training.device import one_at_a_time
 
 FORMAT_1_SCALE = (0, 65535)  # such a run read 16-bit images by their container
 
@@ -34,7 +35,8 @@ class TrainedModel(nn.Module):
         weights = load_weights(folder, record)
         assert record.data
         self.record, self.data, self.classes = record, record.data, record.data.classes
-        self.network = build_network(own_settings(record, trust_source), Task(self.data.image, len(self.classes)))
+        with one_at_a_time:
+            self.network = build_network(own_settings(record, trust_source), Task(self.data.image, len(self.classes)))
         self.network.float().load_state_dict(weights)
         self.eval()
 

@@ -1,6 +1,8 @@
 """Checking what a user chose."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
@@ -29,6 +31,13 @@ def check_choice(name: str, value: Any, from_text: bool = False) -> Any:
         return _adapter(name).validate_python(value, strict=not from_text)
     except ValidationError as error:
         raise invalid(error, name) from error
+
+
+def literal(text: str) -> Any:
+    """A number, true or false as such, and anything else as text."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def router_options(choices: Mapping[str, Any]) -> dict[str, Any]:

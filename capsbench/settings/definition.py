@@ -80,6 +80,7 @@ class Settings(BaseModel):
 
     options: dict[str, Option] = {}  # the router's own, where they differ from its defaults
     router_source: str | None = None  # the whole file, for a router that is not built in
+    router_fingerprint: str | None = None  # of its code. Runs of formats 1 and 2 are named by the text itself.
     router_path: str | None = None
     sources: dict[str, str] = {}  # the same for the other kinds of extension
     paths: dict[str, str] = {}
@@ -89,7 +90,8 @@ class Settings(BaseModel):
 
     @property
     def run_id(self) -> str:
-        shaping = self.model_dump(exclude=LABELS | {"protocol_version", "sources"}, exclude_defaults=True)
+        texts = {"sources", "router_source"} if self.router_fingerprint else {"sources"}
+        shaping = self.model_dump(exclude=LABELS | texts | {"protocol_version"}, exclude_defaults=True)
         # A data set's code counts by what it gives, which is in `data_hash`.
         shaping |= {f"{kind}_code": fingerprint(source) for kind, source in self.sources.items() if kind != "dataset"}
         return digest([self.protocol_version, shaping])[:12]
@@ -100,11 +102,11 @@ class Settings(BaseModel):
 
     @property
     def has_router(self) -> bool:
-        return "router" in self.extension("model").declared("takes", ())
+        return self.takes("router")
 
     @property
     def has_decoder(self) -> bool:
-        return "recon_weight" in self.extension("model").declared("takes", ()) and self.recon_weight > 0
+        return self.takes("recon_weight") and self.recon_weight > 0
 
     @property
     def last_types(self) -> int:
@@ -112,17 +114,21 @@ class Settings(BaseModel):
         return (self.hidden_types or self.types) if self.capsule_layers > 1 else self.types
 
     @property
-    def contender(self) -> Extension:
+    def method_extension(self) -> Extension:
         """What a row of a table is: the router, or else a network that has none."""
         return self.extension("router" if self.has_router else "model")
 
     @property
     def method(self) -> str:
-        return self.contender.label
+        return self.method_extension.label
 
     @property
     def data_reference(self) -> str:
         return self.data_path or self.extension("dataset").reference
+
+    def takes(self, name: str) -> bool:
+        """Whether this setting means anything to the network."""
+        return name not in network_settings() or name in self.extension("model").declared("takes", ())
 
     def extension(self, kind: str) -> Extension:
         if kind == "router":
@@ -132,12 +138,18 @@ class Settings(BaseModel):
     def with_extension(self, extension: Extension) -> "Settings":
         kind, name, source, path = extension
         if kind == "router":
-            return self.model_copy(update={kind: name, "router_source": source, "router_path": path})
+            code = {"router_source": source, "router_fingerprint": source and fingerprint(source)}
+            return self.model_copy(update={kind: name, "router_path": path} | code)
         sources, paths = (
             {key: value for key, value in (known | {kind: own}).items() if value is not None}
             for known, own in ((self.sources, source), (self.paths, path))
         )
         return self.model_copy(update={kind: name, "sources": sources, "paths": paths})
+
+
+def network_settings() -> tuple[str, ...]:
+    """Those that only a network can give a meaning: all that the CapsNet takes. One that a network lacks is refused."""
+    return Extension("model", "capsnet").declared("takes", ())
 
 
 CHOICES = {name: field for name, field in Settings.model_fields.items() if field.description}

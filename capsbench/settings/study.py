@@ -1,61 +1,123 @@
-"""Studies: grids of choices, from TOML files and from flags."""
+"""A study as it is declared, in a TOML file or by flags. Planning, verdicts, the report and MLflow all read this."""
 
 import itertools
 import json
 import math
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from capsbench.errors import UserError, unknown
-from capsbench.settings.choices import ALIASES, OPTION, SHORTHANDS, Choices, check_choice
-from capsbench.settings.definition import CHOICES, EXTENSIBLE
+from pydantic import BaseModel, Field, ValidationError
+
+from capsbench.console import listed
+from capsbench.errors import UserError, invalid, unknown
+from capsbench.settings.choices import ALIASES, OPTION, SHORTHANDS, Choices, check_choice, literal
+from capsbench.settings.definition import CHOICES, EXTENSIBLE, TUNING_SEED
+from capsbench.settings.names import find_dataset
 
 MAX_CELLS = 100_000
 MAX_FILE_BYTES = 1_000_000
 STUDIES = Path(__file__).parent / "studies"
 
-TUNE, TUNE_ON = "tune", "tune_on"  # axes that say how a cell gets its learning rate
-STUDY = "study"  # and one that holds its study's name
+ENTERED = "small"  # the study that `enter` adds a router to
+MARGIN = 0.5  # points of accuracy, unless a study states its own
+EACH, ALL, PRESET = "each", "all", "preset"  # in comparisons: any router, every pair, and a setting's usual value
+TUNE, TUNE_ON = "tune", "tune_on"  # axes that say how a run gets its learning rate
+STATEMENT = ("name", "question", "baseline", "comparisons", "margin", "claims")
 
 Grid = dict[str, Sequence[Any]]  # each axis and its values
+
+
+class Side(NamedTuple):
+    """One side of a comparison, such as `none`, `recon_weight=0` or `em iterations=2`."""
+
+    router: str | None
+    values: Choices
+
+    @classmethod
+    def parse(cls, text: str) -> "Side":
+        assignments = r"([\w.-]+)\s*=\s*([^\s,)]+)"
+        router = re.sub(assignments, "", text).strip(" ,()")
+        values = {n.replace("-", "_").removeprefix(OPTION): literal(v) for n, v in re.findall(assignments, text)}
+        return cls(None if router in ("", EACH) else router, values)
+
+
+class Study(BaseModel):
+    name: str = Field(min_length=1, max_length=100)
+    question: str = Field("", max_length=1000)
+    baseline: str | None = None  # planning fills this in, and the comparisons too
+    comparisons: list[str] = []  # such as "em vs none"
+    margin: float = Field(gt=0, le=100)  # in points: a smaller difference does not matter
+    claims: list[str] = []  # the papers' conclusions that it tests
+
+    # The plan's rows take the place of these once it is stored.
+    grids: list[Any] = Field([], exclude=True)
+    published: list[str] = Field([], exclude=True)  # routers whose runs ship with capsbench
+    is_altered: bool = Field(False, exclude=True)  # flags replaced axes, which its comparisons may still name
+
+    @property
+    def summary(self) -> str:
+        if not self.comparisons:
+            return "This compares nothing, so its runs are reported as exploratory."
+        compared = f"It compares {listed(self.comparisons)}, with a margin of {self.margin:g} points."
+        return " ".join(filter(None, (f"Study {self.name}.", self.question, compared)))
+
+
+def sides_of(comparison: str) -> list[Side]:
+    return [Side.parse(half) for half in re.split(r"(?i)\s+vs\.?\s+", comparison.strip())]
 
 
 def shipped_studies() -> dict[str, Path]:
     return {file.stem: file for file in sorted(STUDIES.glob("*.toml"))}
 
 
-def study_grids(
-    study: str | Path | None, axes: Grid, seeds: object = None, tune: bool | None = None, tune_on: Choices | None = None
-) -> list[Grid]:
-    """A study, by default `main`, with what a user gave beside it. `seeds` is a count."""
-    if seeds is not None and "seed" in axes:
-        raise UserError("Give --seeds or --seed, not both.")
-    if empty := [name for name, values in axes.items() if not values]:
-        raise UserError(f"The axis {empty[0]} is empty.")
-    if tune_on and tune_on.keys() & {"seed", "lr"}:
-        raise UserError("--tune-on takes settings other than seed and lr.")
-    given = axes | ({} if seeds is None else {"seed": seed_range(seeds)})
-    given |= {TUNE: [True], TUNE_ON: [tune_on]} if tune_on else {}
-    given |= {STUDY: [Path(study).stem if study else "ad hoc" if axes else "main"]}
-    return load_study(str(study or "main"), given | ({} if tune is None else {TUNE: [tune]}))
+def main_routers() -> Sequence[str]:
+    return declare().grids[0]["router"]
 
 
-def load_study(reference: str, overrides: Grid) -> list[Grid]:
-    """The study's grids. Axes that it leaves out are `main`'s, and `overrides` replace its own."""
-    main = _read(shipped_studies()["main"])[0]
-    path = shipped_studies().get(reference) or Path(reference).expanduser()
+def declare(
+    reference: str | Path | None = None,
+    axes: Grid | None = None,
+    seeds: object = None,
+    tune: bool | None = None,
+    tune_on: Choices | None = None,
+    **statement: Any,
+) -> Study:
+    """A study's file, by default `main`, with what a user gave beside it. `seeds` is a count."""
+    axes, given = axes or {}, {key: value for key, value in statement.items() if value is not None}
+    overrides = _overrides(axes, seeds, tune, tune_on)
+    path = shipped_studies().get(str(reference or "main")) or Path(reference or "").expanduser()
     if not path.suffix and not path.is_file():
-        raise unknown("study", reference, shipped_studies())
-    grids = [main | grid | overrides for grid in _read(path)]
-    for grid in grids:
-        if TUNE_ON in grid and TUNE_ON not in overrides:  # an axis that is replaced is replaced for the tuning too
-            grid[TUNE_ON] = [{name: value for name, value in grid[TUNE_ON][0].items() if name not in overrides}]
-    cells = sum(math.prod(map(len, grid.values())) for grid in grids)
-    if cells > MAX_CELLS:
+        raise unknown("study", str(reference), shipped_studies())
+    (written, grids), (_, (main,)) = _read(path), _read(STUDIES / "main.toml")
+    if axes and not reference:
+        written = {"name": "ad hoc"}
+    if "baseline" in given:
+        written.pop("comparisons", None)
+    grids = [_checked(main | grid | overrides, overrides) for grid in grids]
+    if (cells := sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_CELLS:
         raise UserError(f"The study has {cells:,} cells, and the limit is {MAX_CELLS:,}.")
-    return grids
+    is_altered = bool(axes) and not given.keys() & {"baseline", "comparisons"}
+    return _stated({"name": path.stem} | written | given | {"grids": grids, "is_altered": is_altered})
+
+
+def entry(router: str, options: Grid, datasets: Sequence[str] = ()) -> Study:
+    """The published study with one more router, which is compared with each of the others."""
+    study, name = declare(ENTERED), Path(router).stem
+    others, grids = list(study.grids[0]["router"]), []
+    known = [dataset for grid in study.grids for dataset in grid["dataset"]]
+    wanted = [find_dataset(dataset).name for dataset in datasets] or known
+    if unrun := [dataset for dataset in wanted if dataset not in known]:
+        raise UserError(f"The published study has no runs on {unrun[0]}. It has {', '.join(known)}.")
+    others = [other for other in others if options or other != router]
+    for grid in study.grids:
+        if own := [dataset for dataset in grid["dataset"] if dataset in wanted]:
+            grids += [grid | {"dataset": own, "router": others}, grid | {"dataset": own, "router": [router]} | options]
+    question, comparisons = f"How does {name} compare with the published routers?", [f"{name} vs {o}" for o in others]
+    stated = {"name": f"entry of {name}", "question": question, "comparisons": comparisons, "claims": []}
+    return study.model_copy(update=stated | {"grids": grids, "published": others})
 
 
 def combinations(grid: Grid) -> Iterator[Choices]:
@@ -65,24 +127,61 @@ def combinations(grid: Grid) -> Iterator[Choices]:
         yield dict(zip(names, values, strict=True))
 
 
-def seed_range(count: Any) -> range:
+def _stated(fields: dict[str, Any]) -> Study:
+    lists = {key: [fields[key]] for key in ("comparisons", "claims") if isinstance(fields.get(key), str)}
+    try:
+        study = Study.model_validate({"margin": MARGIN} | fields | lists, strict=True)
+    except ValidationError as error:
+        raise invalid(error) from error
+    if unclear := [text for text in study.comparisons if text != ALL and len(sides_of(text)) != 2]:
+        raise UserError(f"A comparison is two sides such as 'em vs none', or 'all', and not {unclear[0]!r}.")
+    return study
+
+
+def _overrides(axes: Grid, seeds: object, tune: bool | None, tune_on: Choices | None) -> Grid:
+    if seeds is not None and "seed" in axes:
+        raise UserError("Give --seeds or --seed, not both.")
+    if empty := [name for name, values in axes.items() if not values]:
+        raise UserError(f"The axis {empty[0]} is empty.")
+    if tune_on and tune_on.keys() & {"seed", "lr"}:
+        raise UserError("--tune-on takes settings other than seed and lr.")
+    overrides = axes | ({} if seeds is None else {"seed": _seed_range(seeds)})
+    overrides |= {TUNE: [True], TUNE_ON: [tune_on]} if tune_on else {}
+    return overrides | ({} if tune is None else {TUNE: [tune]})
+
+
+def _checked(grid: Grid, overrides: Grid) -> Grid:
+    if TUNING_SEED in grid["seed"] and True in grid.get(TUNE, ()):
+        raise UserError(f"The seed {TUNING_SEED} is kept for tuning.")
+    if "lr" in grid and True in grid.get(TUNE, ()):
+        raise UserError("Tuning chooses lr, so it cannot be given too. Leave it out, or pass --no-tune.")
+    if TUNE_ON in grid and TUNE not in grid:
+        raise UserError("tune_on needs tune = true, or --tune.")
+    if TUNE_ON in grid and TUNE_ON not in overrides:  # an axis that is replaced is replaced for the tuning too
+        grid[TUNE_ON] = [{name: value for name, value in grid[TUNE_ON][0].items() if name not in overrides}]
+    return grid
+
+
+def _seed_range(count: Any) -> range:
     if type(count) is not int or not 1 <= count <= MAX_CELLS:
         raise UserError(f"seeds cannot be {count!r}: give a whole number; a study has at most {MAX_CELLS:,} cells.")
     return range(count)
 
 
-def _read(path: Path) -> list[Grid]:
+def _read(path: Path) -> tuple[dict[str, Any], list[Grid]]:
+    """A file's statement, and its grids."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"a study file has at most {MAX_FILE_BYTES:,} bytes.")
         content = path.read_bytes()
         table = tomllib.loads(content.decode(json.detect_encoding(content), errors="replace"))
-        parts = table.pop("grid", [{}])
+        if not table:
+            raise UserError("it is empty.")
+        statement, parts = {key: table.pop(key) for key in STATEMENT if key in table}, table.pop("grid", [{}])
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
             raise UserError("write each grid under a line [[grid]].")
-        if not table and parts == [{}]:
-            raise UserError("it is empty.")
-        return [_grid(table, path.parent) | _grid(part, path.parent) for part in parts]
+        _stated({"name": path.stem} | statement)
+        return statement, [_grid(table, path.parent) | _grid(part, path.parent) for part in parts]
     except OSError as error:
         raise UserError(f"Cannot read the study {path}: {error.strerror}.") from error
     except (UserError, tomllib.TOMLDecodeError) as error:
@@ -104,17 +203,19 @@ def _grid(table: dict[str, Any], folder: Path) -> Grid:
 
 
 def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
+    if key in STATEMENT:
+        raise UserError(f"write {key} above the first [[grid]], since it holds for the whole study.")
     if key == "seeds" and not isinstance(value, list):
-        return "seed", seed_range(value)
+        return "seed", _seed_range(value)
     if key == TUNE:
         if not isinstance(value, bool):
             raise UserError(f"tune cannot be {value!r}: give true or false.")
         return key, [value]
     if key == TUNE_ON:
-        stand_ins = _grid(value, folder) if isinstance(value, dict) else {}
-        if not stand_ins or stand_ins.keys() & {"seed", "lr", TUNE, TUNE_ON} or max(map(len, stand_ins.values())) > 1:
+        proxy = _grid(value, folder) if isinstance(value, dict) else {}
+        if not proxy or proxy.keys() & {"seed", "lr", TUNE, TUNE_ON} or max(map(len, proxy.values())) > 1:
             raise UserError('tune_on takes one value for each setting, and no seed or lr: { dataset = "mnist" }.')
-        return key, [{name: values[0] for name, values in stand_ins.items()}]
+        return key, [{name: values[0] for name, values in proxy.items()}]
     name = OPTION + key if key in SHORTHANDS else (ALIASES | {"seeds": "seed"}).get(key, key)
     values = value if isinstance(value, list) else [value]
     if not values:
@@ -122,7 +223,7 @@ def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
     if name.startswith(OPTION):
         return name, values  # each router checks its own
     if name not in CHOICES:
-        raise unknown("key", key, [*CHOICES, *SHORTHANDS, "seeds", "options", "grid", TUNE, TUNE_ON])
+        raise unknown("key", key, [*CHOICES, *SHORTHANDS, *STATEMENT, "seeds", "options", "grid", TUNE, TUNE_ON])
     values = [check_choice(name, value) for value in values]
     return name, [_beside(folder, value) for value in values] if name in EXTENSIBLE else values
 

@@ -4,20 +4,21 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from capsbench.records.plans import Plan
 from capsbench.records.schema import ProbeResult, Record, parse
 from capsbench.settings.definition import EXTENSIBLE, digest
 from capsbench.settings.presets import departures, option_departures
 from capsbench.settings.wording import qualified
 
 RUN_ID, STARTED, DIGEST = "capsbench.run_id", "capsbench.started", "capsbench.digest"
-RECORD, PROBES = "capsbench.record", "capsbench.probes"
+RECORD, PROBES, PLAN = "capsbench.record", "capsbench.probes", "capsbench.plan"
 TAG_LENGTH = 5000  # the least that any MLflow store allows
 NAME_LENGTH = 250
 
 
 def params(record: Record) -> dict[str, str]:
     settings = record.settings.model_dump(
-        exclude={"options", "router_source", "router_path", "data_path", "sources", "paths"}
+        exclude={"options", "router_source", "router_fingerprint", "router_path", "data_path", "sources", "paths"}
     )
     labels = {kind: record.settings.extension(kind).label for kind in EXTENSIBLE if kind != "dataset"}
     values = record.router_options | settings | labels | {"router": record.settings.method}
@@ -41,6 +42,15 @@ def record_in(tags: Mapping[str, str], origin: str) -> Record:
     record = parse(Record, _joined(RECORD, tags), origin)
     record.probes = [parse(ProbeResult, line, origin) for line in _joined(PROBES, tags).split("\n") if line]
     return record
+
+
+def plan_tags(plan: Plan) -> dict[str, str]:
+    """For the experiment, so that a report from MLflow has the same studies as one from the folder."""
+    return _in_parts(f"{PLAN}-{digest(text := plan.as_json())[:12]}", text)
+
+
+def plans_in(tags: Mapping[str, str], origin: str) -> list[Plan]:
+    return [parse(Plan, _joined(name, tags), origin) for name in sorted(tags) if re.fullmatch(rf"{PLAN}-\w+", name)]
 
 
 def record_digest(record: Record, has_picture: bool) -> str:

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 from capsbench.console import progress_bar, say
 from capsbench.errors import UserError, describe
 from capsbench.records.folders import RunFolder
+from capsbench.records.plans import Plan
 from capsbench.records.schema import Record
 from capsbench.tracking import content
 from capsbench.tracking.store import (
@@ -39,8 +40,10 @@ PATIENCE_SECONDS = 10  # at the end, for a server to take the next update
 class Mirror:
     """A server is written to by a thread, so that training never waits for it. Leaving the context waits a little."""
 
-    def __init__(self, results_dir: Path, is_on: bool = True, study: str | None = None) -> None:
-        self.results_dir, self.is_on, self.study = results_dir, is_on, study
+    def __init__(
+        self, results_dir: Path, is_on: bool = True, study: str | None = None, plans: Sequence[Plan] = ()
+    ) -> None:
+        self.results_dir, self.is_on, self.study, self.plans = results_dir, is_on, study, plans
         self._opened: tuple[MlflowClient, str] | None = None
         self._due: dict[str, float] = {}
         self._waiting: dict[str, tuple[RunFolder, Record]] = {}  # only a run's latest state is sent
@@ -133,7 +136,8 @@ class Mirror:
         with FileLock(home / "mlflow.lock", timeout=lock_seconds):
             if self._opened is None:
                 client = connect(uri) if uri else open_local(self.results_dir)
-                self._opened = (client, find_experiment(client, None if uri else artifact_uri(self.results_dir)))
+                tags = {name: text for plan in self.plans for name, text in content.plan_tags(plan).items()}
+                self._opened = client, find_experiment(client, None if uri else artifact_uri(self.results_dir), tags)
             yield self._opened
 
 

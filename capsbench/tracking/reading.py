@@ -4,13 +4,13 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from capsbench.errors import UserError, describe, without_secrets
-from capsbench.records.schema import Record
+from capsbench.records.results import Results
 from capsbench.tracking import content
 from capsbench.tracking.store import EXPERIMENT, connect, search_all
 
 
-def read_mlflow(uri: str) -> tuple[list[Record], list[str]]:
-    """Every run that has ended, without its curves, and a message for each that cannot be read."""
+def read_mlflow(uri: str) -> Results:
+    """Every study, and every run that has ended, without its curves."""
     is_sqlite = uri.startswith("sqlite:///")
     if "://" not in uri or (is_sqlite and not Path(unquote(uri.removeprefix("sqlite:///"))).is_file()):
         raise UserError(
@@ -30,4 +30,5 @@ def read_mlflow(uri: str) -> tuple[list[Record], list[str]]:
                 records[record.run_id] = record
             except UserError as error:
                 problems.append(str(error))
-    return list(records.values()), problems
+    plans = content.plans_in(experiment.tags, "A study in MLflow") if experiment else []
+    return Results(list(records.values()), problems, plans)

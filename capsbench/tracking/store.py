@@ -4,7 +4,7 @@ import os
 import shutil
 import sqlite3
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -75,15 +75,16 @@ def artifact_uri(results_dir: Path) -> str:
     return (results_dir.resolve() / "mlflow-artifacts").as_uri()
 
 
-def find_experiment(client: "MlflowClient", artifacts: str | None) -> str:
-    experiment = client.get_experiment_by_name(EXPERIMENT)
-    if experiment is None:
-        tags = {"mlflow.experimentKind": "custom_model_development", VIEW_TAG: VIEW}
-        return client.create_experiment(EXPERIMENT, artifacts, tags)
+def find_experiment(client: "MlflowClient", artifacts: str | None, tags: Mapping[str, str]) -> str:
+    """It gets those of `tags` that it lacks."""
+    if (experiment := client.get_experiment_by_name(EXPERIMENT)) is None:
+        kind = {"mlflow.experimentKind": "custom_model_development"}
+        experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
     if experiment.lifecycle_stage == "deleted":  # it would block its name
         client.restore_experiment(experiment.experiment_id)
-    if VIEW_TAG not in experiment.tags:
-        client.set_experiment_tag(experiment.experiment_id, VIEW_TAG, VIEW)
+    for name, text in {VIEW_TAG: VIEW, **tags}.items():
+        if name not in experiment.tags:
+            client.set_experiment_tag(experiment.experiment_id, name, text)
     return experiment.experiment_id
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -22,6 +23,8 @@ WHICH_TORCH = (
     "A build for CUDA 13 needs driver 580 and compute capability 7.5; older cards need one for CUDA 12.6, and on "
     "Windows PyPI's has no CUDA. Or use --device cpu."
 )
+
+one_at_a_time = threading.RLock()  # all threads share torch's random streams and switches
 
 
 def available_devices() -> list[str]:
@@ -56,7 +59,7 @@ def _require_working(device: torch.device) -> None:
 @contextmanager
 def configured(device: torch.device, deterministic: bool = False, threads: int | None = None) -> Iterator[None]:
     """torch's global state as every run needs it, whatever the caller had. It is all put back afterwards."""
-    with ExitStack() as stack:
+    with one_at_a_time, ExitStack() as stack:
 
         def change(read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> None:
             if (before := read()) != value:
@@ -74,7 +77,8 @@ def configured(device: torch.device, deterministic: bool = False, threads: int |
         change(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
         change(torch.get_num_threads, torch.set_num_threads, threads or torch.get_num_threads())
         # PyTorch's older switch cannot be read while the newer ones disagree with it, and writing it sets them.
-        for switches in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv):
+        mkldnn: Any = torch.backends.mkldnn
+        for switches in (torch.backends.cuda.matmul, mkldnn.matmul, mkldnn.conv):
             stack.callback(setattr, switches, "fp32_precision", switches.fp32_precision)
             switches.fp32_precision = "ieee"
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

@@ -45,7 +45,7 @@ class Training:
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self.settings, self.splits, self.device, self.progress = settings, splits, device, progress
-        self.schedule = Schedule(settings, len(splits.train.labels))
+        self.schedule = Schedule(len(splits.train.labels), settings.batch_size, settings.epochs, settings.max_steps)
         progress.total_steps = self.schedule.total_steps
         if (unfamiliar := splits.dataset.unfamiliar) and unfamiliar.matched_accuracy and not progress.matched:
             progress.matched = Matched(mark=unfamiliar.matched_accuracy)
@@ -63,7 +63,8 @@ class Training:
         self._layouts_epoch = 0
         self._scores = torch.zeros(progress.total_steps, 2, device=device)  # each step's loss and accuracy
         self.step = Step(settings, self.network, splits.train.to(device), splits.size, self._layouts[0])
-        self._scheduled = self.step.schedule(self.schedule.learning_rates(), self.schedule.progress())
+        rates = self.schedule.learning_rates(settings.lr, settings.schedule)
+        self._scheduled = self.step.schedule(rates, self.schedule.progress())
         self._logged: dict[str, Tensor] = defaultdict(lambda: torch.full_like(self._scores[:, 0], torch.nan))
         batch = self.schedule.batch * (1 if device.type == "cpu" else 4)
         self.evaluator = Evaluator(self.network, device, settings.precision, batch, check_stop)

@@ -8,11 +8,11 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Curve = list[tuple[int, float]]  # step, and the mean since the point before
 
 
-class Part(BaseModel):
+class Stored(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Epoch(Part):
+class Epoch(Stored):
     epoch: int
     step: int
     lr: float
@@ -22,7 +22,7 @@ class Epoch(Part):
     spread_margin: float | None = None
 
 
-class Matched(Part):
+class Matched(Stored):
     """With unfamiliar test images: the first epoch at which validation accuracy reached the data set's mark."""
 
     mark: Fraction = 0.992  # format 1 knew only affNIST's
@@ -31,7 +31,7 @@ class Matched(Part):
     affine_accuracy: Fraction | None = None
 
 
-class Progress(Part):
+class Progress(Stored):
     step: int = 0
     total_steps: int = 0
     train_seconds: float = 0  # in steps alone: no warm-up, evaluation or saving

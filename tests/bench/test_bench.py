@@ -82,7 +82,7 @@ def test_bench_times_depths_and_gives_a_shared_run_its_speed(cli):
 
 
 def test_bench_keeps_what_it_measured_when_time_or_memory_runs_out(cli, monkeypatch):
-    monkeypatch.setattr("capsbench.bench.contender.Contender._infer", lambda _: torch.empty(2**50))
+    monkeypatch.setattr("capsbench.bench.workload.Workload._infer", lambda _: torch.empty(2**50))
     out = cli("bench", "--router", "none", *SMALL, "--classes", "3,5", "--time-limit", "0s").out
     ((bench,), _) = read_benches(RUNS)
     assert not bench.complete and [m.size.classes for m in bench.measurements] == [3] and "out of memory" in out

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import capsbench
-from capsbench.extensions.classes import from_class, is_unwritten
 from capsbench.extensions.finding import Extension, find
 from capsbench.extensions.loading import given_classes, load_class
+from capsbench.runs.classes import from_class, is_unwritten
 
 from helpers import ROOT, TINY, train
 

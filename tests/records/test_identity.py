@@ -13,8 +13,8 @@ from capsbench.extensions.fingerprint import fingerprint
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import Results, read_results
 from capsbench.report.build import build_report
-from capsbench.runs.execute import Runtime, execute
 from capsbench.runs.resolve import resolve
+from capsbench.runs.run import Runtime, execute
 from capsbench.stop import Stop, Stopped
 
 from helpers import RUNS, TINY, fake_record, records, tiny
@@ -124,7 +124,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         def stop(*_):
             raise Stopped(2)
 
-        patch.setattr("capsbench.runs.execute.finish", stop)
+        patch.setattr("capsbench.runs.run.finish", stop)
 
     with monkeypatch.context() as patch:
         stop_after_the_steps(patch)

@@ -9,7 +9,7 @@ import pytest
 from capsbench.cli import app
 from capsbench.records.results import Results
 from capsbench.report.build import build_report
-from capsbench.report.sections import SECTIONS
+from capsbench.report.table import SECTIONS
 
 from helpers import fake_record, sample, seeds, store, tiny
 

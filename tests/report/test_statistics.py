@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from capsbench.report.claims import CLAIMS, rule
-from capsbench.report.statistics import SAME, judge, sampling_error, welch_interval
+from capsbench.verdicts.statistics import SAME, judge, sampling_error, welch_interval
 
 
 def test_verdicts_by_hand():

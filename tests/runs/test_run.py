@@ -137,7 +137,7 @@ def test_reproduce_takes_the_records_back_end_and_device_over_faster_ones(cli, m
         record = run(cli, router=router)
     assert record["execution"]["kernels"] == ["torch"]
     assert FASTEST == "torch" or record["weights_sha256"] != fast["weights_sha256"]
-    monkeypatch.setattr("capsbench.experiment.train.available_devices", lambda: ["cuda", "cpu"])
+    monkeypatch.setattr("capsbench.api.train.available_devices", lambda: ["cuda", "cpu"])
     assert "identical" in (out := cli("reproduce", record["run_id"]).out) and "environment is the same" in out
 
 

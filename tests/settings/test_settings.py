@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from capsbench.errors import UserError
-from capsbench.matrix.planning import resolve_study
 from capsbench.runs.resolve import resolve
 from capsbench.settings.definition import Settings
 from capsbench.settings.study import load_study, shipped_studies
+from capsbench.studies.planning import resolve_study
 
 STUDY = """# Étude
 routers = ["none", "dynamic"]

@@ -1,0 +1,34 @@
+from .api.evaluate import evaluate as evaluate
+from .api.results import compare as compare
+from .api.results import load_results as load_results
+from .api.sweep import sweep as sweep
+from .api.train import train as train
+from .data.dataset import Dataset as Dataset
+from .data.dataset import Split as Split
+from .data.dataset import Unfamiliar as Unfamiliar
+from .data.download import Archive as Archive
+from .data.source import DataSource as DataSource
+from .errors import UserError as UserError
+from .model.backbone import Backbone as Backbone
+from .model.losses import Loss as Loss
+from .model.losses import margin_loss as margin_loss
+from .model.losses import spread_loss as spread_loss
+from .model.networks import Network as Network
+from .probes.probe import Probe as Probe
+from .records.schema import Diverged as Diverged
+from .records.schema import Record as Record
+from .routing.calibration import calibrate as calibrate
+from .routing.conv import ConvCapsules as ConvCapsules
+from .routing.registry import make_router as make_router
+from .routing.router import Capsules as Capsules
+from .routing.router import Router as Router
+from .routing.router import Shape as Shape
+from .routing.router import collecting_extras as collecting_extras
+from .routing.router import squash as squash
+from .routing.votes import Gaussians as Gaussians
+from .routing.votes import Votes as Votes
+from .runs.trained import load as load
+from .settings.resources import Cluster as Cluster
+from .training.optimiser import Optimiser as Optimiser
+
+__version__: str

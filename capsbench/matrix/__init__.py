@@ -1,1 +1,0 @@
-"""Many runs: planning them, and carrying them out on one machine or on Slurm."""

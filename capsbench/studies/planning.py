@@ -1,0 +1,138 @@
+"""From a study's statement to its plan: rows that are checked, named and ready to run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from capsbench.console import say
+from capsbench.data.catalog import data_hash, is_present, load_dataset, pinned_hash
+from capsbench.errors import UserError, describe, unknown
+from capsbench.model.flops import count_flops
+from capsbench.records.identity import RunIndex
+from capsbench.records.plans import ABSENT, Plan, Row
+from capsbench.records.schema import Record
+from capsbench.runs.environment import device_name
+from capsbench.runs.prepare import prepare, simplified
+from capsbench.runs.resolve import all_options, resolve_leniently
+from capsbench.settings.definition import Settings
+from capsbench.settings.study import TUNE, TUNE_ON, Study, combinations
+from capsbench.training.loop import task_of
+from capsbench.training.measuring import matmul_rate
+from capsbench.training.schedule import Schedule
+from capsbench.verdicts.arms import arms_of, dataset_names
+from capsbench.verdicts.claims import CLAIMS
+from capsbench.verdicts.pairing import completed
+
+OVERHEAD = 1.2  # evaluation and saving, on top of the steps
+SHARE_OF_MATMUL_RATE = {"cpu": 0.6}  # that a step reaches; elsewhere a tenth
+NETWORK = {"model", "backbone", "channels", "types", "capsule_layers", "hidden_types", "padding", "sources"}
+NETWORK |= {"data_hash", "crop"}
+SPEED = NETWORK | {"router", "router_source", "options", "path"}
+
+
+def plan_study(study: Study, bf16: bool) -> Plan:
+    """A choice that means nothing to a row is dropped there. One that means nothing to any row is refused."""
+    rows, effective = [], {"router"}  # every study has routers, even one of a network that takes none
+    messages: dict[str, str] = {}
+    for grid in study.grids:
+        for choices in combinations(grid):
+            tune, proxy = choices.pop(TUNE, False), choices.pop(TUNE_ON, {})
+            settings, idle = resolve_leniently(choices, bf16)
+            tuned_on = resolve_leniently(choices | proxy, bf16)[0] if tune else None
+            rows.append(
+                Row(
+                    settings=settings, router_options=all_options(settings), seeds=list(grid["seed"]), tuned_on=tuned_on
+                )
+            )
+            rows[-1].is_published = settings.method in study.published and not settings.options
+            effective |= choices.keys() - idle.keys()
+            messages |= idle
+    if ignored := sorted(messages.keys() - effective):
+        raise UserError(messages[ignored[0]])
+    if others := [name for name in study.claims if name not in CLAIMS]:
+        raise unknown("claim", others[0], CLAIMS)
+    unloaded = [_with_hash(row, f"{row.settings.data_reference} {row.settings.image_size}") for row in rows]
+    arms = arms_of(unloaded, RunIndex([]), dataset_names(row.settings for row in unloaded))
+    return Plan(study=completed(study, arms), declared=datetime.now(UTC), rows=rows)
+
+
+def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
+    """Give each row the hash of its data. Returns the hashes of data sets that cannot be had, after saying why."""
+    hashes: dict[tuple[object, ...], str] = {}
+    unavailable = set()
+
+    def attached(settings: Settings) -> Settings:
+        key = settings.extension("dataset"), settings.data_path, settings.image_size
+        if key not in hashes:
+            if obstacle := _obstacle(settings, data_dir, fetch):
+                say(obstacle)
+                hashes[key] = pinned_hash(settings, data_dir) or ABSENT + settings.dataset
+                unavailable.add(hashes[key])
+            else:
+                hashes[key] = data_hash(settings, data_dir)
+        settings = settings.model_copy(update={"data_hash": hashes[key]})
+        return settings if hashes[key] in unavailable else simplified(settings, data_dir)
+
+    for row in plan.rows:
+        row.settings, row.tuned_on = attached(row.settings), (proxy := row.tuned_on and attached(row.tuned_on))
+        if proxy and proxy.data_hash not in unavailable and not prepare(proxy, data_dir).validation_images:
+            raise UserError(
+                f"Tuning goes by validation images, and these settings hold none of {proxy.dataset} out. "
+                "It takes --validation true, and at least ten training images."
+            )
+    return unavailable
+
+
+def shard_of(rows: Sequence[Row], part: int, parts: int) -> list[Row]:
+    """All that will be paired, a data set's runs at one seed, goes to one shard. They are counted from 1.
+
+    Each shard needs the tuning of its data sets, so tuned shards get neighbouring groups, and others take turns.
+    """
+    groups = list(dict.fromkeys((row.settings.dataset, seed) for row in rows for seed in row.seeds))
+    if any(row.tuned_on for row in rows):
+        own = {group for number, group in enumerate(groups) if number * parts // len(groups) == part - 1}
+    else:
+        own = set(groups[part - 1 :: parts])
+    rows = [
+        row.model_copy(update={"seeds": [s for s in row.seeds if (row.settings.dataset, s) in own]}) for row in rows
+    ]
+    return [row for row in rows if row.seeds]
+
+
+def estimate_seconds(
+    runs: Sequence[Settings], records: Iterable[Record], device: torch.device, data_dir: Path
+) -> float:
+    """Roughly, on one device: from like runs on it where there are any, else from the runs' arithmetic."""
+    name, measured = device_name(device), defaultdict(list)
+    for record in records:
+        if record.metrics and record.environment and record.environment.hardware.name == name:
+            measured[record.settings.model_dump_json(include=SPEED)].append(record.metrics.train_images_per_second)
+    rates = {key: median(values) for key, values in measured.items()}
+
+    seconds, flop_rate = 0.0, matmul_rate(device) * SHARE_OF_MATMUL_RATE.get(device.type, 0.1)
+    for run in runs:
+        splits = prepare(run, data_dir)
+        speed, network = (run.model_dump_json(include=names) for names in (SPEED, NETWORK))
+        if speed not in rates and network not in rates:
+            rates[network] = flop_rate / count_flops(run, task_of(splits)).step
+        schedule = Schedule(len(splits.train.labels), run.batch_size, run.epochs, run.max_steps)
+        seconds += OVERHEAD * schedule.total_steps * schedule.batch / (rates.get(speed) or rates[network])
+    return seconds
+
+
+def _with_hash(row: Row, content: str) -> Row:
+    return row.model_copy(update={"settings": row.settings.model_copy(update={"data_hash": content})})
+
+
+def _obstacle(settings: Settings, data_dir: Path, fetch: bool) -> str | None:
+    if not fetch and not is_present(settings, data_dir):
+        return f"{settings.dataset} is not in {data_dir} yet."
+    try:
+        load_dataset(settings, data_dir)
+    except (UserError, OSError) as error:
+        return f"{settings.dataset} cannot be had, so its cells are left out: {describe(error)}"
+    return None

@@ -1,0 +1,275 @@
+"""An arm is one router on one data set under the same settings: its runs differ in nothing but the seed."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple, TypeVar
+
+from capsbench.errors import UserError
+from capsbench.records.identity import RunIndex
+from capsbench.records.plans import ABSENT, Row
+from capsbench.records.schema import Metrics, Record
+from capsbench.records.tuning import search, validation_accuracy
+from capsbench.settings import definition
+from capsbench.settings.choices import OPTION, Choices
+from capsbench.settings.definition import CHOICES, EXTENSIBLE, Settings
+from capsbench.settings.names import builtin_datasets
+from capsbench.settings.presets import departures, option_departures
+from capsbench.settings.study import TUNE, TUNE_ON
+from capsbench.settings.wording import matrix_command, qualified
+
+PRESET_ORDER = ("standard", "paper", "matrix", "matrix-small", "small", "quick")
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Tuning(NamedTuple):
+    """How one of an arm's settings was chosen by validation accuracy: by `--tune`, or by `--select`."""
+
+    setting: str
+    scores: dict[Any, float | None]  # by value, in order
+    is_search: bool = False
+    proxy: Choices = {}  # where the search's runs differ from the arm's
+    has_failed: bool = False
+
+
+@dataclass(eq=False)
+class Arm:
+    settings: Settings  # at any of its seeds
+    options: dict[str, Any]  # all its router's
+    dataset: str  # as tables name it
+    seeds: set[int]  # that are planned
+    runs: dict[int, Record]
+    tuning: Tuning | None = None
+    name: str = ""  # of its router, as tables show it
+    label: str = ""  # of its row in its study's tables
+    column: str = ""  # and of its column
+
+    @cached_property
+    def conditions(self) -> Choices:
+        """Its preset, and all else that sets it apart but its router and its data."""
+        found = {"preset": self.settings.preset} | departures(self.settings)
+        if self.settings.protocol_version != definition.PROTOCOL_VERSION:
+            found["protocol_version"] = self.settings.protocol_version
+        if self.tuning:
+            found["chosen"] = "tuned" if self.tuning.is_search else f"best {self.tuning.setting}"
+        return without(found, "image_size", self.tuning and self.tuning.setting)
+
+    @cached_property
+    def own_options(self) -> Choices:
+        """Where its router departs from the preset."""
+        return without(option_departures(self.settings, self.options), self.tuning and self.tuning.setting)
+
+    @property
+    def protocol(self) -> str:
+        return protocol_name(self.conditions)
+
+    @property
+    def router(self) -> str:
+        return qualified(self.name or self.settings.method, self.own_options)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for one arm in two studies."""
+        rate = self.settings.lr if self.tuning and self.tuning.is_search else None
+        return repr((self.dataset, self.settings.method, self.own_options, self.conditions, rate))
+
+    @property
+    def done(self) -> list[Record]:
+        return [record for _, record in sorted(self.runs.items()) if record.status == "done"]
+
+    @property
+    def is_uneven(self) -> bool:
+        return any(record.data and record.data.is_uneven for record in self.done)
+
+    @property
+    def accuracies(self) -> dict[int, float]:
+        return {record.settings.seed: metrics_of(record).test_accuracy for record in self.done}
+
+    @cached_property
+    def scores(self) -> dict[int, float]:
+        """What verdicts go by: balanced accuracy if the classes are uneven, and nothing from a collapsed run."""
+        measure = "balanced_accuracy" if self.is_uneven else "test_accuracy"
+        found = {record.settings.seed: getattr(record.metrics, measure) for record in self.done if record.has_learned}
+        return {seed: score for seed, score in found.items() if score is not None}
+
+    @property
+    def test_images(self) -> int:
+        """That are independent trials."""
+        return max([record.data.independent_test_images or 1 for record in self.done if record.data], default=1)
+
+    @property
+    def unfilled(self) -> list[int]:
+        """The planned seeds that have no final record."""
+        return sorted(self.seeds - {seed for seed, record in self.runs.items() if record.is_final})
+
+    @property
+    def caveat(self) -> str:
+        """What a verdict on this arm must say of its learning rate."""
+        if not (self.tuning and self.tuning.setting == "lr"):
+            return "untuned"
+        if self.tuning.has_failed:
+            return "tuning failed"
+        if self.tuning.proxy:
+            return "short tuning" if self.tuning.proxy.keys() & {"max_steps", "epochs"} else "borrowed rate"
+        return "" if min(self.tuning.scores) < self.settings.lr < max(self.tuning.scores) else "untuned"
+
+    @property
+    def rate_effect(self) -> float:
+        """How far validation accuracy moved, on average, from its own rate to the two beside it."""
+        if self.caveat or not self.tuning:
+            return 0
+        scores, place = list(self.tuning.scores.values()), list(self.tuning.scores).index(self.settings.lr)
+        beside = [score for score in (scores[place - 1], scores[place + 1]) if score is not None]
+        return fmean([abs((scores[place] or 0) - score) for score in beside] or [0])
+
+    def value_of(self, name: str) -> Any:
+        if name in EXTENSIBLE:
+            return self.settings.extension(name).label
+        return getattr(self.settings, name) if name in CHOICES else self.options.get(name)
+
+    def rank(self, name: str) -> tuple[float, str]:
+        """Orders the values of a setting, whatever their type."""
+        value = self.value_of(name)
+        return (value, "") if isinstance(value, int | float) else (math.inf, str(value))
+
+    def key_without(self, *names: str) -> str:
+        parts = (without(part, *names) for part in (self.own_options, self.conditions))
+        return repr((self.dataset, self.settings.method, *parts))
+
+    def command(self, seeds: Iterable[int]) -> str:
+        settings, changes = self.settings, departures(self.settings)
+        choices: Choices = {settings.method_extension.kind: None, "dataset": settings.data_reference}
+        choices |= {"preset": settings.preset} | changes
+        choices |= {kind: settings.extension(kind).reference for kind in choices.keys() & set(EXTENSIBLE) - {"dataset"}}
+        if "epochs" in changes:  # alone, it would clear a preset's number of steps
+            choices["max_steps"] = settings.max_steps
+        choices |= {OPTION + name: value for name, value in option_departures(settings, self.options).items()}
+        if self.tuning and self.tuning.is_search:
+            choices |= {"lr": None, TUNE: True, TUNE_ON: self.tuning.proxy}
+        return matrix_command(choices | {"seed": ",".join(map(str, sorted(seeds)))})
+
+
+def metrics_of(record: Record) -> Metrics:
+    assert record.metrics
+    return record.metrics
+
+
+def group(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def without(values: Mapping[str, Any], *names: object) -> Choices:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def protocol_name(conditions: Mapping[str, Any]) -> str:
+    """Such as `small (capsule_layers=2), tuned`."""
+    changes, version = without(conditions, "preset", "chosen", "protocol_version"), conditions.get("protocol_version")
+    marks = conditions.get("chosen"), version and f"protocol version {version}"
+    return ", ".join([qualified(conditions.get("preset", "several presets"), changes), *filter(None, marks)])
+
+
+def dataset_names(settings: Iterable[Settings]) -> dict[str, str]:
+    """By the hash of the content. Two contents of one name are told apart by their hashes."""
+    plainest_last = sorted(settings, key=lambda s: (s.image_size is None, s.dataset))
+    names = {s.data_hash: qualified(s.dataset, {"image_size": s.image_size}) for s in plainest_last}
+    counts = Counter(name for content, name in names.items() if not content.startswith(ABSENT))
+    return {content: f"{name} #{content[:6]}" if counts[name] > 1 else name for content, name in names.items()}
+
+
+def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -> list[Arm]:
+    """Each has the runs of its rows' seeds, and no others."""
+    arms: dict[tuple[str, str, bool], Arm] = {}
+    for row in rows:
+        settings, tuning = index.simplest(row.settings), None
+        if row.tuned_on:
+            found = search(row.tuned_on, index)
+            scores = {rate: validation_accuracy(record) for rate, record in found.tried.items()}
+            tuning = Tuning("lr", scores, True, _proxy(settings, index.simplest(row.tuned_on)), found.has_failed)
+            settings = settings.model_copy(update={"lr": found.rate or settings.lr})
+        dataset = datasets[settings.data_hash]
+        same = index.identity(settings.model_copy(update={"seed": 0, "data_hash": dataset}))
+        arm = arms.setdefault(
+            (settings.preset, same, not tuning), Arm(settings, row.router_options, dataset, set(), {}, tuning)
+        )
+        arm.seeds.update(row.seeds)
+        for seed in row.seeds if not row.tuned_on or found.rate else ():
+            if record := index.find(settings.model_copy(update={"seed": seed})):
+                arm.runs[seed] = record
+    return list(arms.values())
+
+
+def select(arms: Sequence[Arm], name: str) -> list[Arm]:
+    """Of arms that differ only in the setting `name`, the one with the best validation accuracy."""
+    winners = [arm for arm in arms if arm.tuning]
+    for rivals in group((arm for arm in arms if not arm.tuning), lambda arm: arm.key_without(name)).values():
+        ended = sorted((arm for arm in rivals if arm.done or not arm.unfilled), key=lambda arm: arm.rank(name))
+        scores = {arm: _validation(arm) for arm in ended} or {rivals[0]: {}}
+        shared = set.intersection(*map(set, scores.values()))  # a lucky extra seed must not decide
+        means = {arm: fmean([by_seed[seed] for seed in shared or by_seed] or [0]) for arm, by_seed in scores.items()}
+        tuning = Tuning(name, {arm.value_of(name): mean for arm, mean in means.items()})
+        winners.append(replace(max(means, key=means.__getitem__), tuning=tuning))
+    return winners
+
+
+def common_conditions(arms: Collection[Arm]) -> Choices:
+    """A network with no router shares whatever means nothing to it."""
+    every = {name: value for arm in arms for name, value in arm.conditions.items()}
+    return {
+        name: value
+        for name, value in every.items()
+        if all(arm.conditions.get(name, ...) == value for arm in arms if arm.settings.takes(name))
+    }
+
+
+def labelled(arms: Sequence[Arm], baseline: str | None, names: Mapping[str, str]) -> list[Arm]:
+    """For one study's tables, in their order. A setting that is the same down a column is named in its heading."""
+    arms, everywhere = [replace(arm, name=names.get(arm.settings.method, "")) for arm in arms], common_conditions(arms)
+    for column in group(arms, lambda arm: arm.dataset).values():
+        shared = common_conditions(column)
+        for arm in column:
+            arm.column = qualified(arm.dataset, without(shared, *everywhere))
+            arm.label = qualified(arm.name or arm.settings.method, arm.own_options | without(arm.conditions, *shared))
+        for alike in group(column, lambda arm: arm.label).values():
+            for arm in alike if len(alike) > 1 else ():  # their rates come from different searches
+                arm.label = qualified(arm.label, {"lr": arm.settings.lr})
+
+    def order(arm: Arm) -> tuple[Any, ...]:
+        settings, changes = arm.settings, sorted(without(arm.conditions, "preset", *everywhere))
+        conditions = PRESET_ORDER.index(settings.preset), [(name, arm.rank(name)) for name in changes]
+        router = settings.method != baseline, not settings.has_router, settings.method, arm.label
+        return dataset_order(arm.dataset), conditions, router
+
+    return sorted(arms, key=order)
+
+
+def dataset_order(name: str) -> tuple[int, str]:
+    return (*builtin_datasets(), name).index(name), name
+
+
+def _proxy(own: Settings, searched: Settings) -> Choices:
+    ours, theirs = departures(own), departures(searched)
+    names = [name for name in ("router", "model", "preset") if getattr(own, name) != getattr(searched, name)]
+    names += [name for name in ours | theirs if name != "lr" and ours.get(name, ...) != theirs.get(name, ...)]
+    data = {"dataset": searched.data_reference} if searched.dataset != own.dataset else {}
+    options = {OPTION + name: value for name, value in searched.options.items() if own.options.get(name) != value}
+    values = {name: value for name in names if (value := getattr(searched, name)) is not None}
+    return data | (without(values, "epochs") if "max_steps" in values else values) | options
+
+
+def _validation(arm: Arm) -> dict[int, float]:
+    scores = {seed: 0.0 for seed, record in arm.runs.items() if record.status == "diverged"}
+    for record in arm.done:
+        if (accuracy := validation_accuracy(record)) is None:
+            raise UserError(
+                f"The run {record.run_id} held out no validation images, so nothing can be selected on them."
+            )
+        scores[record.settings.seed] = accuracy
+    return scores

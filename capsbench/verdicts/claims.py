@@ -1,0 +1,110 @@
+"""What the papers conclude, as tests that a shorter study can make. Each rule was fixed before its runs ended."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from capsbench.records.schema import Record
+from capsbench.verdicts.arms import Arm, metrics_of
+from capsbench.verdicts.probes import ATTACK_UNIT, probe_groups
+from capsbench.verdicts.statistics import LEAST_PAIRS, UNDECIDED, paired_interval
+from capsbench.verdicts.studies import JudgedStudy
+
+SUPPORTED, CONTRADICTED = "supported", "contradicted"
+CONTROL = "cnn-matched"
+LIKE_FAMILIAR = 0.005  # the most that two mean accuracies on familiar digits may differ
+EPSILON, ATTACKED_IMAGES = 0.03, 1000
+
+
+class Claim(NamedTuple):
+    text: str
+    dataset: str
+    contrast: dict[tuple[str, bool], float]  # each arm's weight, by its router and whether it has a decoder
+    gap: float | None  # the authors', in points
+    source: str
+    is_attacked: bool = False
+
+
+_TABLE_1 = "Sabour et al. 2017: 300,000 steps on MNIST"
+CLAIMS = {
+    "three-passes": Claim("Three passes beat one", "mnist", {("dynamic", True): 1, ("none", True): -1}, 0.04, _TABLE_1),
+    "decoder": Claim(
+        "The decoder helps",
+        "mnist",
+        {("none", True): 0.5, ("none", False): -0.5, ("dynamic", True): 0.5, ("dynamic", False): -0.5},
+        0.075,
+        _TABLE_1,
+    ),
+    "decoder-and-routing": Claim(
+        "The decoder helps more with routing",
+        "mnist",
+        {("dynamic", True): 1, ("dynamic", False): -1, ("none", True): -1, ("none", False): 1},
+        0.05,
+        _TABLE_1,
+    ),
+    "affine": Claim(
+        "Capsules beat a CNN on affine digits, at like familiar accuracy",
+        "affnist-synth",
+        {("dynamic", True): 1, (CONTROL, False): -1},
+        13,
+        "Sabour et al. 2017: affNIST, stopped at 99.2% on familiar digits, against a CNN with pooling",
+    ),
+    "attacks-em": Claim(
+        "Capsules with EM routing withstand attacks better than a CNN",
+        "fashion-mnist",
+        {("em", True): 1, (CONTROL, False): -1},
+        None,
+        "Hinton et al. 2018: matrix capsules on smallNORB, under FGSM and its iterated form",
+        is_attacked=True,
+    ),
+    "attacks-dynamic": Claim(
+        "So do capsules with dynamic routing",
+        "fashion-mnist",
+        {("dynamic", True): 1, (CONTROL, False): -1},
+        None,
+        "The same claim, for the network of Sabour et al. 2017",
+        is_attacked=True,
+    ),
+}
+
+
+class Outcome(NamedTuple):
+    claim: Claim
+    arms: list[Arm]
+    differences: list[float]
+    interval: tuple[float, float] | None
+    verdict: str
+
+
+def judge_claims(study: JudgedStudy) -> Iterator[Outcome]:
+    """Those that the study names, and has the arms for."""
+    plain = [arm for arm in study.arms if not arm.own_options]
+    for claim in (CLAIMS[name] for name in study.statement.claims if name in CLAIMS):
+        found = {(a.settings.method, a.settings.has_decoder): a for a in plain if a.dataset == claim.dataset}
+        if claim.contrast.keys() <= found.keys():
+            yield _judge(claim, [found[key] for key in claim.contrast])
+
+
+def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
+    """Supported if the 95% interval of the contrast lies above zero, and contradicted if it lies below."""
+    measure = _under_attack(arms) if claim.is_attacked else lambda record: metrics_of(record).test_accuracy
+    scores = [{s: value for s in arm.scores if (value := measure(arm.runs[s])) is not None} for arm in arms]
+    seeds = sorted(set.intersection(*map(set, scores)))
+    weights = claim.contrast.values()
+    differences = [sum(weight * own[seed] for weight, own in zip(weights, scores, strict=True)) for seed in seeds]
+    if len(seeds) < LEAST_PAIRS:
+        return Outcome(claim, arms, differences, None, f"no verdict (under {LEAST_PAIRS} seeds)")
+    low, high = paired_interval(differences, 1 / (ATTACKED_IMAGES if claim.is_attacked else arms[0].test_images))
+    verdict = SUPPORTED if low > 0 else CONTRADICTED if high < 0 else UNDECIDED
+    familiar = [fmean(metrics_of(arm.runs[seed]).familiar_accuracy or 0 for seed in seeds) for arm in arms]
+    if max(familiar) - min(familiar) > LIKE_FAMILIAR:
+        verdict = f"{UNDECIDED}: familiar accuracies differ by {100 * (max(familiar) - min(familiar)):.2f}"
+    elif claim.gap and 100 * high < claim.gap and verdict != CONTRADICTED:
+        verdict += ", and less than the authors' gap"
+    return Outcome(claim, arms, differences, (low, high), verdict)
+
+
+def _under_attack(arms: Sequence[Arm]) -> Callable[[Record], float | None]:
+    """Each network's lowest accuracy under any attack that applies to it."""
+    attacks = [own for own in probe_groups(arms) if (own.unit, own.images) == (ATTACK_UNIT, ATTACKED_IMAGES)]
+    return lambda record: attacks[0].curve(record).get(EPSILON) if attacks else None
