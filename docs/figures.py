@@ -8,21 +8,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from capsbench.api.results import make_report
 from capsbench.records.bench import Bench, Measurement
 from capsbench.records.results import Results, read_results
-from capsbench.report.build import Report, build_report
-from capsbench.report.probes import ONE_ATTACK
+from capsbench.report.answers import answers
+from capsbench.report.build import Report
 from capsbench.report.speed import step_time_ratio
 from capsbench.report.table import signed
-from capsbench.report.verdicts import Comparison
-from capsbench.settings.names import BASELINE
-from capsbench.verdicts.statistics import SAME
+from capsbench.report.verdicts import seeds_to_decide
+from capsbench.verdicts.comparisons import Comparison
+from capsbench.verdicts.probes import compare_under, probe_groups
+from capsbench.verdicts.studies import JudgedStudy
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TUNED = "small, tuned"
 ROUTERS = ("none", "attention", "dynamic", "em")
-CONTROLS = ("static", "cnn")
 VERDICT = ("Seeds", "Difference", "95% interval", "Verdict")
 COUPLINGS = ("Entropy by pass", "Accuracy (%)", "Forced uniform (%)")
 FIGURES: dict[str, Callable[[], str]] = {}
@@ -45,8 +46,13 @@ def published() -> Results:
 
 
 @cache
-def report(baseline: str = BASELINE) -> Report:
-    return build_report(published(), baseline=baseline)
+def report() -> Report:
+    return make_report(published())
+
+
+def study(name: str) -> JudgedStudy:
+    (found,) = (study for study in report().studies if study.name == name)
+    return found
 
 
 def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
@@ -54,37 +60,32 @@ def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str
     return "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
 
 
-def report_rows(
-    name: str, protocol: str | None, routers: Collection[str], baseline: str = BASELINE
-) -> list[dict[str, str]]:
+def report_rows(name: str, protocol: str | None, routers: Collection[str]) -> list[dict[str, str]]:
     """The rows of one of the report's tables, or those of one protocol or some routers."""
-    (table,) = (table for table in report(baseline).tables if table.name == name)
+    (table,) = (table for table in report().tables if table.name == name)
     rows = [{column: entry.text for column, entry in zip(table.columns, row, strict=True)} for row in table.rows]
     rows = [row for row in rows if protocol in (None, row.get("Protocol"))]
     return [row for row in rows if not routers or row["Router"] in routers]
 
 
-def report_table(
-    name: str, *columns: str, protocol: str | None = None, routers: Collection[str] = (), baseline: str = BASELINE
-) -> str:
+def report_table(name: str, *columns: str, protocol: str | None = None, routers: Collection[str] = ()) -> str:
     """Those rows as Markdown, with all their columns or some."""
-    rows = report_rows(name, protocol, routers, baseline)
+    rows = report_rows(name, protocol, routers)
     shown = columns or rows[0].keys()
     return markdown(shown, (map(row.get, shown) for row in rows))
 
 
-def over_none(routers: Collection[str]) -> str:
+def verdicts_of(comparisons: Iterable[Comparison]) -> str:
     def row(comparison: Comparison) -> list[str]:
-        cell, control, differences, verdict, *_ = comparison
+        arm, control, differences, verdict, *_ = comparison
         assert verdict
         low, high = (signed(100 * end) for end in verdict.interval)
         size = f"{signed(100 * verdict.difference)} [{low}, {high}], n={len(differences)}"
-        time = step_time_ratio(cell, control, report().benches)
-        return [cell.dataset, f"`{cell.arm}`", size, comparison.wording, f"{time:.2f}×"]
+        time, seeds = step_time_ratio(arm, control, report().benches), seeds_to_decide(comparison)
+        wording = f"{comparison.wording}; {seeds} seeds would decide" if seeds else comparison.wording
+        return [arm.dataset, f"`{arm.label}`", f"`{control.label}`", size, wording, f"{time:.2f}×" if time else ""]
 
-    judged = [c for c in report().comparisons if c.cell.protocol == TUNED and c.verdict and not c.probe]
-    rows = [row(comparison) for comparison in judged if comparison.cell.arm in routers]
-    return markdown(["Data set", "Router", "Points over `none`", "Verdict", "Step time"], rows)
+    return markdown(["Data set", "Router", "Against", "Difference", "Verdict", "Step time"], map(row, comparisons))
 
 
 def bench(flags: str) -> Bench:
@@ -112,18 +113,22 @@ def accuracy() -> str:
 
 @figure
 def verdicts() -> str:
-    return over_none(ROUTERS)
+    return verdicts_of(study("small").comparisons)
 
 
 @figure
 def controls() -> str:
-    return over_none(CONTROLS)
+    return verdicts_of(study("small-controls").comparisons)
 
 
 @figure
-def attention_over_static() -> str:
-    columns = "Data set", "Router", "Against", *VERDICT
-    return report_table("verdicts-small-tuned", *columns, routers=["attention"], baseline="static")
+def ranking() -> str:
+    return "\n".join(f"- {lead}" for lead in answers(study("small"), []))
+
+
+@figure
+def conclusions() -> str:
+    return report_table("conclusions", "Conclusion", "Study", "Authors' gap", "Ours", "Verdict")
 
 
 @figure
@@ -133,7 +138,7 @@ def affine() -> str:
 
 @figure
 def decoder() -> str:
-    return report_table("verdicts-decoder-small-tuned", "Router", *VERDICT)
+    return report_table("verdicts-small-tuned-small-reconstruction", "Router", *VERDICT)
 
 
 @figure
@@ -148,18 +153,17 @@ def couplings() -> str:
 
 @figure
 def starting_weights() -> str:
-    routers = [cell.arm for cell in report().cells if cell.settings.method == "dynamic"]
-    return report_table("routing", "Router", *COUPLINGS, protocol="small", routers=routers)
+    return report_table("routing", "Router", *COUPLINGS, protocol="small")
 
 
 @figure
 def depth_accuracy() -> str:
-    return report_table("ablation-capsule-layers", "Router", "1", "2", "4", protocol=TUNED)
+    return report_table("ablation-capsule-layers", "Router", "1", "2", "4")
 
 
 @figure
 def depth_verdicts() -> str:
-    return report_table("verdicts-by-capsule-layers-small-tuned", "Router", *VERDICT)
+    return verdicts_of(c for c in study("depth").comparisons if c.arm.settings.capsule_layers > 1)
 
 
 @figure
@@ -184,12 +188,12 @@ def strongest_attack() -> str:
 
 @figure
 def robustness() -> str:
-    tuned = (c for c in report().comparisons if c.cell.protocol == TUNED)
-    found = [c for c in tuned if c.probe and c.verdict and c.caveat != ONE_ATTACK]
+    groups = [probes for probes in probe_groups(study("small").arms) if not probes.is_one_attack]
+    found = [c for probes in groups for c in compare_under(probes, study("small")) if c.verdict]
     rows = [
-        (c.probe, c.strength, f"`{c.cell.arm}`", signed(100 * c.verdict.difference, 1), c.wording)
+        (c.probe, c.strength, f"`{c.arm.label}`", signed(100 * c.verdict.difference, 1), c.wording)
         for c in found
-        if c.verdict and c.verdict.word != SAME
+        if c.verdict and c.verdict.is_real
     ]
     table = markdown(["Probe", "Strength", "Router", "Points over `none`", "Verdict"], rows)
     return f"Of {len(found)} comparisons with `none`, these find a difference:\n\n{table}"
@@ -219,6 +223,17 @@ def standard_step() -> str:
             rows.append([router, f"{step(m):,.0f}", "", against, "", ""])
     columns = ["Router", "Plain step (ms)", "Tuned step (ms)", "Ratio", "Router memory (MB)", "First step (s)"]
     return markdown(columns, rows) + method(bench("--peer"))
+
+
+@figure
+def standard_sizes() -> str:
+    measured = bench("em,cnn-matched")
+    speeds = {
+        (m.router, m.size.dataset): f"{m.size.batch / m.timings['step'].median:,.0f}" for m in measured.measurements
+    }
+    routers, datasets = (list(dict.fromkeys(column)) for column in zip(*speeds, strict=True))
+    rows = [(f"`{router}`", *(speeds[router, dataset] for dataset in datasets)) for router in routers]
+    return markdown(["Router", *datasets], rows) + method(measured)
 
 
 @figure
@@ -260,9 +275,9 @@ def many_classes() -> str:
 @figure
 def four_layers() -> str:
     command = "capsbench matrix --preset quick --dataset fashion-mnist --capsule-layers 4 --seeds 1 --router "
-    cells = [c for c in report().cells if c.protocol == "quick (capsule_layers=4)" and c.done]
-    table = markdown((f"`{cell.arm}`" for cell in cells), [[f"{100 * cell.accuracies[0]:.1f}" for cell in cells]])
-    return f"{table}\n\n```bash\n{command}{','.join(cell.arm for cell in cells)}\n```"
+    arms = [arm for arm in study("exploratory").arms if arm.protocol == "quick (capsule_layers=4)"]
+    table = markdown((f"`{arm.router}`" for arm in arms), [[f"{100 * arm.accuracies[0]:.1f}" for arm in arms]])
+    return f"{table}\n\n```bash\n{command}{','.join(arm.router for arm in arms)}\n```"
 
 
 @figure

@@ -1,7 +1,6 @@
 import gc
 import os
 import sys
-from functools import partialmethod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +11,10 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which torch 2.11's FLOP counter does
 
-from capsbench.api.sweep import Study
 from capsbench.cli import main
 from capsbench.console import stderr, stdout
-from capsbench.kernels.backends import noting_backends
+from capsbench.kernels.backends import cpu_backend
+from capsbench.settings.resources import Resources
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # here and in subprocesses alike, or their weights would differ
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
@@ -50,12 +49,12 @@ def isolated(tmp_path, monkeypatch):
 def in_this_process(request, monkeypatch):
     """`matrix` starts no workers, which take seconds, unless the test is marked slow or asks for several jobs."""
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(Study, "run", partialmethod(Study.run, in_workers=False))
+        monkeypatch.setattr("capsbench.cli.matrix.Resources", lambda *given, isolated=False: Resources(*given))
 
 
 @pytest.fixture
 def backends_used():
-    with noting_backends() as used:
+    with cpu_backend() as (_, used):
         yield used
 
 

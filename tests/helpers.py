@@ -16,15 +16,21 @@ import torch
 from PIL import Image
 
 import capsbench
+from capsbench.api.keywords import as_grid
+from capsbench.api.results import make_report
+from capsbench.api.view import View
 from capsbench.data.catalog import load_dataset, load_source
 from capsbench.data.splits import split
 from capsbench.extensions.finding import Extension, builtin
 from capsbench.kernels.guard import has_bf16
 from capsbench.records.folders import RunFolder, read_runs
+from capsbench.records.results import Results
 from capsbench.records.schema import Record
 from capsbench.routing.votes import Votes
 from capsbench.runs.resolve import all_options, resolve
+from capsbench.settings.study import STATEMENT, declare
 from capsbench.settings.wording import flags_for
+from capsbench.studies.planning import plan_study
 from capsbench.training.loop import Training
 from capsbench.training.progress import Progress
 
@@ -55,7 +61,8 @@ def load(name, data_dir=Path()):
 
 def training(dataset=None, device=CPU, **choices):
     settings = resolve(TINY | choices)
-    return Training(settings, split(dataset or load_dataset(settings, Path()), settings), device, Progress())
+    splits = split(dataset or load_dataset(settings, Path()), settings.validation, settings.crop, settings.test_limit)
+    return Training(settings, splits, device, Progress())
 
 
 def trained(dataset=None, **choices):
@@ -124,7 +131,7 @@ def fake_record(accuracy=0.9, validation=0.9, status="done", hardware=None, name
             "train_images_per_second": 1000 + 10 * settings.seed,
             "inference_images_per_second": 4000,
             "peak_memory_bytes": 2 * 10**8,
-            "parameters": 1234,
+            "parameters": 2_000_000,
         },
         evidence={
             "images": 500,
@@ -139,6 +146,27 @@ def fake_record(accuracy=0.9, validation=0.9, status="done", hardware=None, name
             "uniform_accuracy": 0.5,
         },
     )
+
+
+def report_of(made, **view):
+    return make_report(made if isinstance(made, Results) else Results(made), View(**view))
+
+
+def tables_of(made, **view):
+    return {
+        table.name: [[entry.text for entry in row] for row in table.rows] for table in report_of(made, **view).tables
+    }
+
+
+def declared(seeds=3, tune=None, **keywords):
+    """The plan that `sweep` would store for these keywords, on the data of `fake_record`."""
+    statement = {key: keywords.pop(key) for key in STATEMENT if key in keywords}
+    axes = as_grid({"dataset": "mnist"} | keywords, RUNS)
+    plan = plan_study(declare(None, axes, seeds, tune, **statement), bf16=False)
+    for row in plan.rows:
+        row.settings = row.settings.model_copy(update={"data_hash": f"content of {row.settings.dataset}"})
+        row.tuned_on = row.tuned_on and row.settings
+    return plan
 
 
 def sample():

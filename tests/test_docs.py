@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from capsbench.settings.study import load_study
+from capsbench.settings.study import declare
 
 from helpers import ROOT
 
@@ -42,8 +42,8 @@ def test_the_examples_run(page, expected):
 
 
 def test_the_example_study_loads():
-    Path("study.toml").write_text(next(code for language, code in blocks("clusters.md") if language == "toml"))
-    assert [grid.get("lr") for grid in load_study("study.toml", {})] == [[1e-3, 3e-3], None]
+    Path("study.toml").write_text(next(code for language, code in blocks("studies.md") if language == "toml"))
+    assert [grid.get("lr") for grid in declare("study.toml").grids] == [[1e-3, 3e-3], None]
 
 
 def test_links_lead_to_files():

@@ -1,4 +1,4 @@
-"""The interface of commit 716a191. `released.json` is what this file printed, when it was run on that commit."""
+"""The interface of each release. A file in `released/` is what this one printed, when it was run on that commit."""
 
 import contextlib
 import inspect
@@ -69,21 +69,26 @@ def outcome(arguments):
     numbers = [loss for _, loss in record["loss_curve"]] + model(images).presence[0].tolist()
     numbers += [evidence["presence"], evidence["shuffled_presence"], *evidence["coupling_entropy"]]
     return {
-        "run_id": record["run_id"],
+        "run_id": model.record.settings.model_copy(update={"router_fingerprint": None}).run_id,  # as format 2 had it
         "fields": [f"{part}.{name}" for part, value in record.items() if isinstance(value, dict) for name in value],
         "weights": list(model.network.state_dict()),
         "numbers": [round(number, 6) for number in numbers],
     }
 
 
-@pytest.fixture(scope="module")
-def released():
-    return json.loads(Path(__file__).with_name("released.json").read_text())
+RELEASES = {file.stem: json.loads(file.read_text()) for file in Path(__file__).with_name("released").glob("*.json")}
+WIDENED = {"POSITIONAL_OR_KEYWORD baseline=none": "POSITIONAL_OR_KEYWORD baseline=None"}  # now each study's own
+
+
+@pytest.fixture(params=RELEASES)
+def released(request):
+    return RELEASES[request.param]
 
 
 def test_every_call_that_worked_still_binds(released):
     now = signatures()
     for name, parameters in released["signatures"].items():
+        parameters = [WIDENED.get(parameter, parameter) for parameter in parameters]
         kept = [parameter for parameter in now[name] if parameter in parameters or "=" not in parameter]
         positional = [parameter for parameter in parameters if parameter.startswith("POSITIONAL")]
         assert kept == parameters and now[name][: len(positional)] == positional, name
@@ -95,10 +100,12 @@ def test_every_command_keeps_its_flags(released):
 
 
 @pytest.mark.parametrize("arguments", RUNS)
-def test_a_run_keeps_its_id_its_fields_its_weights_and_its_numbers(released, arguments):
-    then, now = released["runs"][arguments], outcome(arguments)
-    assert (now["run_id"], now["weights"]) == (then["run_id"], then["weights"])
-    assert set(then["fields"]) <= set(now["fields"]) and now["numbers"] == pytest.approx(then["numbers"], rel=5e-3)
+def test_a_run_keeps_its_id_its_fields_its_weights_and_its_numbers(arguments):
+    now = outcome(arguments)
+    for then in (release["runs"][arguments] for release in RELEASES.values()):
+        assert (now["run_id"], now["weights"]) == (then["run_id"], then["weights"])
+        assert set(then["fields"]) <= set(now["fields"])
+        assert now["numbers"] == pytest.approx(then["numbers"], rel=5e-3)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from capsbench.console import counted, duration, parse_duration, say, table_line
 from capsbench.errors import UserError
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.results import Results
-from capsbench.records.status import AWAITS_TUNING, STATES, UNTUNABLE, RunState, survey
+from capsbench.records.status import AWAITS_TUNING, STATES, RunState, survey
 from capsbench.settings.choices import OPTION, Choices, check_choice
 from capsbench.settings.presets import departures, option_departures
 from capsbench.settings.resources import Cluster, Resources, data_folder
@@ -233,7 +233,7 @@ def _show(cells: Sequence[RunState], states: Sequence[str]) -> None:
             seed = f"tuning, lr={typed(settings.lr)}" if settings.is_tuning else f"seed {settings.seed}"
             protocol = qualified(settings.preset, changes | ({"lr": None} if settings.is_tuning else {}))
             method = qualified(settings.method, option_departures(settings, settings.options))
-            run_id = "-" if detail in (AWAITS_TUNING, UNTUNABLE) else settings.run_id
+            run_id = "-" if detail == AWAITS_TUNING else settings.run_id
             groups.setdefault(f"{settings.dataset}, {protocol}", []).append((state, run_id, method, seed, detail))
     for heading, rows in sorted(groups.items()):
         rows.sort(key=lambda row: (STATES.index(row[0]), row[2], len(row[3]), row[3]))

@@ -66,19 +66,17 @@ class PlannedRuns(NamedTuple):
     tuning: list[Settings]  # of its searches so far
     seeds: list[Settings]  # those that need no tuning, or have their rate
     waiting: list[Settings]  # for a rate
-    untunable: list[Settings]  # their search failed
 
 
 def planned_runs(rows: Iterable[Row], index: RunIndex) -> PlannedRuns:
-    planned = PlannedRuns([], [], [], [])
+    planned = PlannedRuns([], [], [])
     for row in (row for row in rows if not row.is_published):
         if row.tuned_on is None:
             planned.seeds.extend(row.runs())
             continue
         found = search(row.tuned_on, index)
         planned.tuning.extend(found.runs())
-        stage = planned.waiting if found.rate is None else planned.untunable if found.has_failed else planned.seeds
-        stage.extend(row.runs(found.rate))
+        (planned.seeds if found.rate else planned.waiting).extend(row.runs(found.rate))
     distinct = ({index.identity(run): index.adopt(run) for run in runs}.values() for runs in planned)
     return PlannedRuns(*(sorted(runs, key=lambda run: run.seed) for runs in distinct))
 

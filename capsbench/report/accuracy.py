@@ -23,9 +23,8 @@ def accuracy(arm: Arm) -> Entry:
         parts.append(f"balanced {summary(arm, attrgetter('metrics.balanced_accuracy')).text}")
     if arm.done and (tuning := arm.tuning) and not tuning.is_search and arm.value_of(tuning.setting) is not None:
         parts.append(f"{tuning.setting}={typed(arm.value_of(tuning.setting))} (of {len(tuning.scores)})")
-    if not arm.runs:
-        return entry._replace(text="tuning failed" if arm.tuning and arm.tuning.has_failed else "not run")
-    return entry._replace(text=", ".join(parts + _marks(arm) + losses(arm)))
+    parts += ["tuning failed"] if arm.tuning and arm.tuning.has_failed else []
+    return entry._replace(text=", ".join(parts + _marks(arm) + losses(arm)) if arm.runs else "not run")
 
 
 def losses(arm: Arm) -> list[str]:

@@ -17,6 +17,7 @@ from capsbench.records.identity import RunIndex
 from capsbench.records.plans import Plan, PlannedRuns, Row, merged, planned_runs, read_plans, save_plan
 from capsbench.records.results import read_results
 from capsbench.records.status import RunState, survey
+from capsbench.records.tuning import search
 from capsbench.runs.classes import is_unwritten
 from capsbench.runs.prepare import say_data
 from capsbench.runs.run import Runtime
@@ -121,6 +122,12 @@ def _run_plan(
     results = read_results(results_dir)
     for problem in results.problems:
         say(f"Left out: {problem}")
+    for row in rows:
+        if row.tuned_on and search(row.tuned_on, results.index).has_failed:
+            say(
+                f"Warning: the tuning of {row.settings.method} on {row.tuned_on.dataset} failed. At every rate the run "
+                "diverged or predicted one class, so its seeds do not count as tuned."
+            )
     return survey(results, rows)
 
 

@@ -46,7 +46,7 @@ def test_compare_gives_the_reports_verdicts():
     gains = {"none": [0, 0, 0], "em": [0.02, 0.021, 0.019], "dynamic": [0.01, -0.01, 0.003], "static": [0.5]}
     store(fake_record(0.4 + gain, router=name, seed=seed) for name in gains for seed, gain in enumerate(gains[name]))
     found = capsbench.compare().set_index("router")
-    words = ["no detectable difference (untuned)", "better (untuned)", "no verdict (under 3 seeds)"]
+    words = ["no detectable difference: undecided (untuned)", "better (untuned)", "no verdict (under 3 seeds)"]
     assert found.verdict.tolist() == words and found.n.tolist() == [3, 3, 1]
     reach = 4.302653 * 0.001 / 3**0.5
     assert found.difference["em"] == pytest.approx(0.02) and found.p["em"] == pytest.approx(2 * 0.000832, rel=0.01)
@@ -147,9 +147,31 @@ def test_torchs_global_state_is_neither_changed_nor_felt(capsys):
         torch.set_default_dtype(torch.float32), torch.set_float32_matmul_precision("highest")
 
 
-def test_a_thread_can_train():
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(train).result().status == "done"
+def test_r30_threads_take_turns_and_get_the_weights_of_runs_made_in_turn():
+    def weights(seed, results_dir):
+        return train(model="cnn", seed=seed, max_steps=20, results_dir=results_dir).weights_sha256
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(weights, (0, 1), ["threads"] * 2)) == [weights(seed, "in turn") for seed in (0, 1)]
+
+
+def test_pytorchs_newer_precision_switch_is_put_back(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert train().status == "done" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_a_card_that_pytorch_cannot_drive_is_refused_with_the_torch_to_install(monkeypatch):
+    def launch(*_, **__):
+        raise RuntimeError("no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8), monkeypatch.setattr(torch, "ones", launch)
+    with pytest.raises(UserError, match=r"cannot drive cuda:7.*no kernel image.*install a torch"):
+        train(device="cuda:7")
+
+
+def test_sizes_are_compared_without_the_decoder():
+    decoding, bare = train(), train(recon_weight=0)
+    assert decoding.classifier_parameters == bare.classifier_parameters == bare.metrics.parameters
 
 
 @pytest.mark.slow

@@ -17,6 +17,8 @@ from capsbench.data import download
 from capsbench.data.download import Archive, fetch
 from capsbench.errors import UserError
 
+from helpers import records, tiny, wait_for
+
 CONTENT = bytes(range(256)) * 100
 DATA = Path("data")
 
@@ -42,7 +44,11 @@ def server(monkeypatch):
             body = running.files.get(self.path)
             if body is None:
                 return self.send_error(404)
-            self.send_response(200)
+            start = 0 if "whole" in self.path else int(self.headers.get("Range", "=0-").split("=")[1][:-1])
+            if start >= len(body):
+                return self.send_error(416)
+            body, running.sent = body[start:], running.sent + len(body[start:])
+            self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             time.sleep(0.2)
@@ -55,7 +61,8 @@ def server(monkeypatch):
 
     running, ended = ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Event()
     running.files, running.requests, running.url = {}, [], f"http://127.0.0.1:{running.server_port}"
-    threading.Thread(target=running.serve_forever, daemon=True).start()
+    running.sent = 0
+    threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.delenv("CAPSBENCH_MIRROR")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield running
@@ -79,15 +86,44 @@ def test_several_at_once_download_once(server, suffix):
 @pytest.mark.parametrize(
     ("mirror", "cause"), [("/absent", "Not Found"), ("/cut", "broken"), ("/stall", "timed out"), ("/other", "MD5")]
 )
-def test_a_bad_mirror_leaves_nothing_and_the_next_is_tried(server, monkeypatch, mirror, cause):
-    monkeypatch.setattr(download, "SILENCE_SECONDS", 2)
+def test_a_bad_mirror_leaves_no_file_and_the_next_is_tried(server, monkeypatch, mirror, cause):
+    monkeypatch.setattr(download, "SILENCE_SECONDS", 1)
     server.files |= {f"{name}/file.gz": packed(".gz") for name in ("/cut", "/stall", "/good")}
     server.files["/other/file.gz"] = packed(".gz", b"a login page")
     with pytest.raises(UserError, match=f"{cause}.*Put file.gz in data/set by hand"):
         fetch(archive_at(server.url + mirror), DATA)
-    assert not [path for path in (DATA / "set").iterdir() if path.suffix != ".lock"]
+    assert not [path for path in (DATA / "set").iterdir() if path.suffix not in (".lock", ".begun")]
     fetch(archive_at(server.url + mirror, server.url + "/good"), DATA)
     assert (DATA / "set/file").read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize(
+    ("mirror", "begun", "requests"),
+    [
+        ("/ranged", packed(".gz")[:99], 1),
+        ("/whole", packed(".gz")[:99], 2),
+        ("/ranged", b"x" * 99, 2),
+        ("/ranged", b"x" * 9999, 2),
+    ],
+    ids=["resumed", "range ignored", "spoilt", "too long"],
+)
+def test_a_broken_download_goes_on_where_it_stopped_or_else_afresh(server, mirror, begun, requests):
+    server.files[f"{mirror}/file.gz"] = whole = begun[:10] + packed(".gz")[10:] if begun[0] == 31 else packed(".gz")
+    (DATA / "set").mkdir(parents=True), (DATA / "set/file.gz.begun").write_bytes(begun)
+    fetch(archive_at(server.url + mirror), DATA)
+    assert (DATA / "set/file").read_bytes() == CONTENT and not list(DATA.rglob("*.begun"))
+    assert len(server.requests) == requests and (requests > 1 or server.sent == len(whole) - 99)
+
+
+def test_a_study_with_a_time_limit_trains_on_what_is_here_while_the_rest_downloads(cli, monkeypatch):
+    def slow(archive, data_dir):
+        trained.append(wait_for(lambda: [record.status for record in records() if record.is_final], 60))
+        raise UserError("no network")
+
+    trained = []
+    monkeypatch.setattr("capsbench.studies.running.fetch", slow)
+    flags = [*tiny(router="none", dataset="cifar10,digits"), "--seeds", 1, "--time-limit", "1h", "--no-mlflow"]
+    assert "cifar10 cannot be had" in cli("matrix", *flags, code=1).err and trained == [["done"]]
 
 
 def test_an_archive_put_there_by_hand_is_unpacked_and_a_damaged_one_is_kept(server):

@@ -119,7 +119,7 @@ def test_the_convolution_matches_float64(build, batch, channels, outputs, height
     torch.manual_seed(0)
     x, weight = torch.randn(batch, channels, height, width), torch.randn(outputs, channels, 9, 9) / (9 * channels**0.5)
     exact = with_gradients(lambda *leaves: F.conv2d(*leaves, stride=2), x.double(), weight.double())
-    with on(build, thread_count), backends.noting_backends() as used:
+    with on(build, thread_count), backends.cpu_backend([build]) as (_, used):
         ours = with_gradients(primary_conv, x, weight)
         assert torch.equal(with_gradients(lambda x: primary_conv(x, weight), x)[1], ours[1])  # as an attack takes it
     assert_close(ours, exact, 5e-4 if 8 in (Axis.over(height).outputs, Axis.over(width).outputs) else 1e-4)
@@ -272,3 +272,12 @@ def use_the_sanitised_build():
 
 if __name__ == "__main__":
     use_the_sanitised_build()
+
+
+@pytest.mark.parametrize("name", ["em", "vb", "dynamic", "attention"])
+def test_r29_the_tuned_gradients_hold_for_children_up_to_ten_long(name):
+    router = capsbench.make_router(name, 19, 7, 8, 16, zero_logit=True, weight_std=0.3).eval()
+    u = 10 * F.normalize(torch.randn(3, 19, 8), dim=-1)
+    tuned = with_gradients(lambda u: router(u).pose, u)
+    router.double().votes_type = Votes
+    assert max(relative_errors(tuned, with_gradients(lambda u: router(u).pose, u.double()))) < 1e-3

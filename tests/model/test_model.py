@@ -26,9 +26,17 @@ def test_the_standard_network_has_the_papers_size():
 
 @pytest.mark.parametrize("task", [MNIST, Task((3, 32, 32), 10), Task((1, 40, 40), 10)])
 @pytest.mark.parametrize("preset", ["quick", "standard"])
-def test_the_cnn_has_about_the_capsnets_parameters(task, preset):
-    capsnet = count_parameters(network(task, preset=preset, recon_weight=0))
-    assert count_parameters(network(task, preset=preset, model="cnn")) == pytest.approx(capsnet, rel=0.01)
+@pytest.mark.parametrize("control", ["cnn", "cnn-matched"])
+def test_each_cnn_has_about_the_capsnets_parameters(task, preset, control):
+    with torch.device("meta"):
+        capsnet = count_parameters(network(task, preset=preset, recon_weight=0))
+        assert count_parameters(network(task, preset=preset, model=control)) == pytest.approx(capsnet, rel=0.01)
+
+
+def test_the_matched_cnn_starts_from_the_capsnets_own_convolutions():
+    capsnet, control = (network(preset="quick", model=model).state_dict() for model in ("capsnet", "cnn-matched"))
+    shared = [name for name in control if name.startswith(("stem", "primary"))]
+    assert len(shared) == 4 and all(torch.equal(capsnet[name], control[name]) for name in shared)
 
 
 @pytest.mark.parametrize("tuned", [False, True])

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import capsbench
+from capsbench.probes.results import probe_version
 from capsbench.records.folders import RunFolder
 from capsbench.records.schema import ProbeResult
 from capsbench.tracking.store import local_uri
 
-from helpers import RUNS, fake_record, records, store, train
+from helpers import RUNS, fake_record, records, report_of, store, train
 
 INVERT = """
 from capsbench import Probe
@@ -49,6 +50,19 @@ def test_results_lie_beside_an_unchanged_record_and_are_measured_once(monkeypatc
     assert evaluate(run, ["fgsm", "noise"], force=True).equals(found) and len(records()[0].probes[1].points) == 7
     monkeypatch.setattr(capsbench.Probe, "measure", None)
     assert evaluate(None, ["fgsm", "noise"]).equals(found)
+
+
+def test_r23_after_a_change_to_the_attacks_they_run_again_and_never_pool_with_the_old(monkeypatch):
+    assert probe_version() == "1", "give the new fingerprint its version in PROBE_VERSIONS"
+    run = train()
+    evaluate(run, "fgsm", strengths=[0.1])
+    monkeypatch.setattr("capsbench.probes.results.PROBE_VERSIONS", {})
+    evaluate(run, ["fgsm", "pgd"], strengths=[0.1])
+    assert len(records()[0].probes) == 3
+    titles = [table.title.partition(":")[0] for table in report_of(records()).tables if table.section == "probes"]
+    assert {title.removeprefix("Accuracy (%) under ") for title in titles} == {
+        *("strongest attack", "fgsm", "fgsm (earlier code 1)", "pgd")
+    }
 
 
 def test_the_evidence_of_a_record_is_what_its_probes_give():
@@ -92,7 +106,7 @@ def test_verdicts_under_a_probe_are_paired_and_corrected_over_strengths(cli):
         store_probe(record, "noise", accuracies)
         store_probe(record, "blur", accuracies, weights="earlier")
     found = capsbench.compare(probe="noise")
-    assert found.verdict.tolist() == ["no detectable difference (untuned)", "better (untuned)"]
+    assert found.verdict.tolist() == ["no detectable difference: equivalent (untuned)", "better (untuned)"]
     assert found.difference.tolist() == pytest.approx([0, 0.21]) and found.p[1] == pytest.approx(2 * 7.55e-4, rel=0.01)
     (RUNS / record.run_id / "probes/fgsm-9.json").write_text("{")
     result = cli("report", "--format", "markdown")

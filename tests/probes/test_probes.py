@@ -49,7 +49,7 @@ def test_the_attacks_find_the_images_that_foolbox_finds(choices):
     network = run(**choices).network.eval()
     images, labels = batch(run(**choices))
     theirs = foolbox.PyTorchModel(Logits(lambda x: network(x).presence).eval(), bounds=(0, 1), device="cpu")
-    pgd = foolbox.attacks.LinfPGD(rel_stepsize=attacks.REACH / attacks.STEPS, steps=attacks.STEPS, random_start=False)
+    pgd = foolbox.attacks.LinfPGD(rel_stepsize=1 / 8, steps=20, random_start=False)
     for ours, attack in ((attacks.fgsm, foolbox.attacks.FGSM()), (attacks.pgd, pgd)):
         attacked = ours(attacks.white_box(network), images, labels, 0.1)
         _, expected, _ = attack(theirs, images, labels[:, 0], epsilons=0.1)

@@ -12,12 +12,12 @@ from capsbench.extensions.finding import builtin
 from capsbench.extensions.fingerprint import fingerprint
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import Results, read_results
-from capsbench.report.build import build_report
 from capsbench.runs.resolve import resolve
-from capsbench.runs.run import Runtime, execute
+from capsbench.runs.run import Runtime
+from capsbench.runs.run import run as execute
 from capsbench.stop import Stop, Stopped
 
-from helpers import RUNS, TINY, fake_record, records, tiny
+from helpers import RUNS, TINY, fake_record, records, report_of, tiny
 
 
 def run(cli, *extra, **choices):
@@ -25,7 +25,7 @@ def run(cli, *extra, **choices):
 
 
 def accuracy_tables(results):
-    tables = build_report(results).tables
+    tables = report_of(results).tables
     return {t.title: [[entry.text for entry in row] for row in t.rows] for t in tables if t.name.startswith("accuracy")}
 
 
@@ -56,6 +56,7 @@ def test_a_new_docstring_or_folder_loses_no_run_of_ones_own_router(cli):
     file = Path("mine.py").rename("lab/mine.py")
     file.write_text(file.read_text().replace('"""', '"""Reworded. ', 1))
     assert run(cli, router=file) == first
+    assert run(cli, "--results-dir", "elsewhere", router=file)["run_id"] == first["run_id"]
     assert "2 cells, 1 to run" in cli("matrix", *tiny(router=file), "--seeds", 2, "--no-mlflow").err
     assert "2 cells: 2 done" in cli("status").out
     for name in (file, "mine", f"mine@{first['router_sha256'][:6]}"):  # the last is how format 1's tables named it
@@ -71,8 +72,8 @@ def test_runs_of_two_protocol_versions_never_pool(monkeypatch):
     new = [fake_record(0.9, seed=seed) for seed in (0, 1)]
     assert new[0].run_id != old.run_id == old.settings.run_id and new[0].settings.protocol_version == 2
     assert accuracy_tables(Results([old, *new])) == {
-        "Test accuracy (%): standard": [["dynamic", "90.00 ± 0.00 (n=2)"]],
-        "Test accuracy (%): standard, protocol version 1": [["dynamic", "50.00 (n=1)"]],
+        "Test accuracy (%): standard (exploratory)": [["dynamic", "90.00 ± 0.00 (n=2)"]],
+        "Test accuracy (%): standard, protocol version 1 (exploratory)": [["dynamic", "50.00 (n=1)"]],
     }
 
 
@@ -124,7 +125,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         def stop(*_):
             raise Stopped(2)
 
-        patch.setattr("capsbench.runs.run.finish", stop)
+        patch.setattr("capsbench.runs.run._score", stop)
 
     with monkeypatch.context() as patch:
         stop_after_the_steps(patch)
@@ -138,7 +139,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         stop_after_the_steps(patch)
         assert "earlier result stands" in cli("run", *tiny(), "--force", "--no-mlflow", code=130).err
     with monkeypatch.context() as patch:
-        patch.setattr("capsbench.runs.finish._sheet", lambda _: Path("a/full/disk").read_text())
+        patch.setattr("capsbench.runs.run._sheet", lambda _: Path("a/full/disk").read_text())
         cli("run", *tiny(), "--force", "--no-mlflow", code=1)
     assert run(cli) == first and folder.weights.stat().st_ino == earlier
     assert run(cli, "--force")["started"] > first["started"] and len(records()) == 1

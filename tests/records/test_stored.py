@@ -13,11 +13,10 @@ import capsbench
 from capsbench.data.catalog import pinned_hash
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import read_results
-from capsbench.report.build import build_report
 from capsbench.report.formats import FORMATS
 from capsbench.runs.tensors import load_checkpoint
 
-from helpers import ROOT, RUNS, records
+from helpers import ROOT, RUNS, records, report_of
 
 PUBLISHED = ROOT / "results/published"
 FLAGS = "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --device cpu"
@@ -37,7 +36,7 @@ def test_runs_of_format_1_keep_their_names_load_and_resume(cli):
 def test_the_published_tables_are_built_from_the_published_records(format):
     suffix, render = FORMATS[format]
     committed = (PUBLISHED / f"report/report.{suffix}").read_text(encoding="utf-8")
-    assert render(build_report(read_results(PUBLISHED))) == committed, "run `make published`"
+    assert render(report_of(read_results(PUBLISHED))) == committed, "run `make published`"
 
 
 def test_the_published_records_are_whole_and_on_the_real_data():

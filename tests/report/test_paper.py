@@ -9,7 +9,6 @@ import pytest
 
 from capsbench.records.bench import read_benches
 from capsbench.records.results import Results
-from capsbench.report.build import build_report
 from capsbench.report.drawing import COLUMN_INCHES
 from capsbench.report.figures import draw_figures
 from capsbench.report.folder import write_report
@@ -17,13 +16,13 @@ from capsbench.report.latex import latex_table
 from capsbench.report.style import house_style, router_colours
 from capsbench.settings.definition import CHOICES
 
-from helpers import NASTY, ROOT, ROUTERS, browser_page, fake_record, sample, seeds, train
+from helpers import NASTY, ROOT, ROUTERS, browser_page, fake_record, report_of, sample, seeds, train
 
 
 @pytest.fixture(scope="module")
 def report():
     others = [fake_record(name=NASTY), fake_record(name="宠物/")]
-    return build_report(Results([*sample(), *others], problems=["<b>broken</b>_record"]))
+    return report_of(Results([*sample(), *others], problems=["<b>broken</b>_record"]))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +31,7 @@ def folder(report, tmp_path_factory):
 
 
 def accuracy_latex(made):
-    return latex_table(build_report(Results(made)).tables[0])
+    return latex_table(report_of(made).tables[0])
 
 
 def test_numbers_are_aligned_and_only_a_verdict_makes_one_bold():
@@ -69,7 +68,7 @@ def test_figures_are_a_column_wide_with_no_title_and_nothing_clipped(report, cap
     kinds = [name.partition("-")[0] for name, _, _ in drawn]
     assert kinds[0] == "differences" and {"throughput", "decoder", "iterations", "max"} <= set(kinds)
     assert capsys.readouterr().err.count("drawn as boxes") <= 1
-    assert len(set(colours := router_colours([*ROUTERS, "cnn", "mine"]).values())) == len(colours)
+    assert len(set(colours := router_colours([*ROUTERS, "cnn", "cnn-matched", "mine"]).values())) == len(colours)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -79,7 +78,7 @@ def test_speed_against_depth_comes_from_one_benchmark(order):
     timed = [m for m in of_depth.measurements if m.router == "dynamic"]
     choices = {"preset": "small", "dataset": "fashion-mnist", "hardware": {"shared": True}}
     runs = [fake_record(capsule_layers=m.size.capsule_layers, **choices) for m in timed]
-    report = build_report(Results(runs, benches=benches[::order]))
+    report = report_of(Results(runs, benches=benches[::order]))
     (figure,) = (figure for name, _, figure in draw_figures(report) if name == "capsule-layers-small")
     assert figure.axes[1].lines[0].get_ydata() == pytest.approx([128 / m.timings["step"].median for m in timed])
 
@@ -103,7 +102,7 @@ def test_the_page_stands_alone_leads_to_runs_and_reads_on_a_phone(folder):
     with browser_page() as page:
         page.goto(Path("alone.html").resolve().as_uri())
         assert page.locator("h2").first.inner_text() == "Findings"
-        assert "Better (untuned): attention" in page.inner_text("ul")
+        assert "Better (untuned): attention against none" in page.inner_text("ul")
         assert page.get_by_role("columnheader", name=NASTY).count() and not page.locator("i, b").count()
         page.set_viewport_size({"width": 375, "height": 800})
         assert page.evaluate("Math.min(...[...document.images].map(image => image.height))") > 180

@@ -8,34 +8,35 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from capsbench.records.results import Results, read_results
-from capsbench.report.build import build_report
 from capsbench.report.formats import to_markdown
 
-from helpers import NASTY, RUNS, fake_record, records, sample, store, tiny
+from helpers import NASTY, RUNS, fake_record, records, report_of, sample, store, tables_of, tiny
 
 GOLDEN = Path(__file__).with_name("golden.md")
 
 
-def tables(made, **options):
-    report = build_report(made if isinstance(made, Results) else Results(made), **options)
-    return {table.name: [[entry.text for entry in row] for row in table.rows] for table in report.tables}
-
-
 def test_the_tables_are_the_golden_ones_in_any_order_of_records():
-    assert to_markdown(build_report(Results(sample()))) == GOLDEN.read_text(encoding="utf-8")
-    assert tables(sample()) == tables(sample()[::-1])
+    assert to_markdown(report_of(Results(sample()))) == GOLDEN.read_text(encoding="utf-8")
+    assert tables_of(sample()) == tables_of(sample()[::-1])
 
 
 def test_fault_21_an_error_rate_is_the_share_of_wrong_images():
-    claims = {row[0]: row[2:4] for row in tables([fake_record(9932 / 10_000, preset="paper")])["claims"]}
+    claims = {row[0]: row[2:4] for row in tables_of([fake_record(9932 / 10_000, preset="paper")])["claims"]}
     assert claims["MNIST, 3 passes, decoder"] == ["0.68 (n=1)", "inconclusive"]
 
 
 def test_only_the_stated_protocol_counts_for_a_claim():
     others = [{"preset": "quick"}, {"preset": "paper", "max_steps": 100}, {"dataset": "affnist-synth", "affine": 0.8}]
-    found = tables([fake_record(seed=seed, **choices) for choices in others for seed in range(3)])
+    found = tables_of([fake_record(seed=seed, **choices) for choices in others for seed in range(3)])
     assert {row[2] for row in found["claims"]} == {"not run"}
     assert "accuracy-paper" not in found and "accuracy-paper-max-steps-100" in found
+
+
+def test_a_shortened_run_never_passes_for_a_standard_one():
+    made = [fake_record(), fake_record(max_steps=9), fake_record(dataset="cifar10", epochs=2)]
+    (table,) = (table for table in report_of(made).tables if table.name == "accuracy-standard")
+    assert table.columns == ["Router", "mnist", "cifar10 (epochs=2)"]
+    assert [row[0].text for row in table.rows] == ["dynamic", "dynamic (max_steps=9)"]
 
 
 def test_seven_seeds_make_one_ensemble():
@@ -43,20 +44,20 @@ def test_seven_seeds_make_one_ensemble():
     for number, folder in enumerate(RUNS.iterdir()):
         presence = np.array([[0.6, 0.5], [0.5, 0.4]] if number else [[0, 0.9], [0.5, 0.4]])  # one is sure, and right
         save_file({"presence": presence, "label": np.array([[1], [1]])}, folder / "predictions.safetensors")
-    assert ["50.00 (n=1)", "inconclusive"] in [row[2:4] for row in tables(read_results(RUNS))["claims"]]
+    assert ["50.00 (n=1)", "inconclusive"] in [row[2:4] for row in tables_of(read_results(RUNS))["claims"]]
 
 
 def test_fault_16_select_goes_by_validation_accuracy_on_shared_seeds():
     made = [fake_record(0.99, 0.5, lr=0.1), fake_record(0.99, 1.0, lr=0.1, seed=1), fake_record(0.6, 0.6, lr=0.01)]
     made.append(fake_record(status="diverged", lr=1.0))
-    assert tables(made, selected="lr")["accuracy-standard-best-lr"] == [["dynamic", "60.00 (n=1), lr=0.01 (of 3)"]]
-    assert "chosen for each data set" in to_markdown(build_report(Results(made), "lr"))
+    assert tables_of(made, select="lr")["accuracy-standard-best-lr"] == [["dynamic", "60.00 (n=1), lr=0.01 (of 3)"]]
+    assert "chosen for each data set" in to_markdown(report_of(made, select="lr"))
 
 
 def test_a_router_is_compared_with_the_baseline_that_shares_its_options():
     shared = {"options.shared_weights": True}
     made = [fake_record(router=router, **options) for router in ("none", "em") for options in ({}, shared)]
-    assert [row[1:3] for row in tables(made)["verdicts-standard"]] == [
+    assert [row[1:3] for row in tables_of(made)["verdicts-standard"]] == [
         ["none (shared_weights=true)", "none"],
         ["em", "none"],
         ["em (shared_weights=true)", "none (shared_weights=true)"],
@@ -67,15 +68,15 @@ def test_two_data_sets_of_one_name_are_not_pooled():
     first, second = fake_record(name="pets/"), fake_record(name="other/", seed=1)
     second.settings = second.settings.model_copy(update={"dataset": "pets/"})
     second.settings = second.settings.model_copy(update={"data_hash": "123456"})
-    assert tables([first, second])["accuracy-standard"] == [["dynamic", "90.00 (n=1)", "90.00 (n=1)"]]
+    assert tables_of([first, second])["accuracy-standard"] == [["dynamic", "90.00 (n=1)", "90.00 (n=1)"]]
 
 
 def test_the_command_for_a_missing_cell_fills_it(cli):
     cli("run", *tiny(router="em", epochs=1, flip=True), "--iterations", 2, "--no-mlflow")
     cli("run", *tiny(router="none", epochs=1, flip=True, seed=1), "--no-mlflow")
-    command = next(command for what, command in tables(records())["not-run"] if what.startswith("em"))
+    command = next(command for what, command in tables_of(records())["not-run"] if what.startswith("em"))
     cli(*shlex.split(command)[1:], "--no-mlflow", "--device", "cpu")
-    assert not any(what.startswith("em") for what, _ in tables(read_results(RUNS))["not-run"])
+    assert not any(what.startswith("em") for what, _ in tables_of(read_results(RUNS))["not-run"])
 
 
 def test_damaged_and_newer_records_are_named_and_left_out(cli):

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 from capsbench.cli import app
-from capsbench.records.results import Results
-from capsbench.report.build import build_report
+from capsbench.report.answers import answers
 from capsbench.report.table import SECTIONS
 
-from helpers import fake_record, sample, seeds, store, tiny
+from helpers import fake_record, report_of, sample, seeds, store, tiny
 
 
 def four_routers():
@@ -28,20 +27,21 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "not run" not in text
     assert "mnist: em leads, but attention cannot be told from it." in text
     assert "em is better than none: +5.03 points, n=3, untuned, 2.0× the time." in text
-    assert "dynamic shows no detectable difference from none: +0.03 points" in text
+    assert re.search(r"dynamic against none is undecided: \+0.03 points, .*; about \d seeds would decide.", text)
 
 
 @pytest.mark.parametrize(
     ("accuracies", "count", "lead"),
     [
-        ((0.9, 0.9), 3, "no leader; dynamic and none cannot be told apart."),
+        ((0.9, 0.9), 3, "dynamic and none tie."),
+        ((0.9, 0.903), 3, "no leader; dynamic and none cannot be told apart."),
         ((0.9, 0.8), 3, "none leads."),
         ((0.8, 0.9), 1, "dynamic has the highest mean, but it takes 3 seeds to tell."),
     ],
 )
 def test_who_leads(accuracies, count, lead):
     made = seeds(accuracies[0], 0, router="none")[:count] + seeds(accuracies[1])[:count]
-    assert [answer.lead for answer in build_report(Results(made)).answers] == [f"mnist: {lead}"]
+    assert list(answers(report_of(made).studies[0], [])) == [f"mnist: {lead}"]
 
 
 def test_every_section_fits_and_no_word_is_broken(cli):
@@ -59,8 +59,8 @@ def test_every_section_fits_and_no_word_is_broken(cli):
 def test_an_ablation_is_one_table():
     made = [r for lr in (1e-4, 3e-4, 1e-2) for router in ("none", "em") for r in seeds(0.5 + lr, router=router, lr=lr)]
     accuracy, verdicts = (
-        [table for table in build_report(Results(made)).tables if table.name.startswith(starts)]
-        for starts in (("accuracy", "ablation"), "verdicts")
+        [table for table in report_of(made).tables if table.name.startswith(starts)]
+        for starts in ("ablation", "verdicts")
     )
     assert [table.columns for table in accuracy] == [["Data set", "Router", "0.0001", "0.0003", "0.01"]]
     assert [row[1].text for table in verdicts for row in table.rows] == [

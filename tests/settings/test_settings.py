@@ -3,10 +3,12 @@ from pathlib import Path
 import pytest
 
 from capsbench.errors import UserError
+from capsbench.records.identity import RunIndex
+from capsbench.records.plans import planned_runs
 from capsbench.runs.resolve import resolve
 from capsbench.settings.definition import Settings
-from capsbench.settings.study import load_study, shipped_studies
-from capsbench.studies.planning import resolve_study
+from capsbench.settings.study import declare, shipped_studies
+from capsbench.studies.planning import plan_study
 
 STUDY = """# Étude
 routers = ["none", "dynamic"]
@@ -20,10 +22,11 @@ iterations = [1, 3]
 
 
 def cells(study, **overrides):
-    plan = resolve_study(load_study(study, overrides), bf16=False)
+    plan = plan_study(declare(study, overrides), bf16=False)
     for row in plan.rows:
         row.settings = row.settings.model_copy(update={"data_hash": row.settings.dataset})
-    return plan.cells()
+    planned = planned_runs(plan.rows, RunIndex([]))
+    return planned.seeds + planned.waiting
 
 
 def test_a_name_hashes_what_shapes_the_numbers_and_nothing_else():
@@ -46,7 +49,7 @@ def test_epochs_replace_a_presets_steps_and_max_steps_caps_them():
 
 def test_the_shipped_studies():
     sizes = {"affine": 80, "depth": 36, "iterations": 135, "learning-rate": 48, "main": 80, "main-offline": 80}
-    sizes |= {"small": 72, "small-controls": 20, "small-reconstruction": 40, "small-starting-weights": 9}
+    sizes |= {"small": 72, "full": 66, "small-controls": 40, "small-reconstruction": 40, "small-starting-weights": 9}
     assert {name: len(cells(name)) for name in shipped_studies()} == sizes | {"reconstruction": 80, "table1": 12}
 
 
@@ -91,6 +94,13 @@ def test_paths_in_a_study_start_from_its_file(cli):
         ("tune_on = { dataset = 'mnist' }", "needs tune"),
         ("tune = true\ntune_on = { dataset = ['mnist', 'digits'] }", "one value for each"),
         ("tune = true\ntune_on = 'mnist'", "one value for each"),
+        ("margin = 0", "margin cannot be 0"),
+        ("margin = '1'", "margin cannot be '1'"),
+        ("baseline = 'vb'", "no runs for the comparison 'each vs vb'. Its routers are none, dynamic"),
+        ("comparisons = ['em, none']", "two sides such as"),
+        ("comparisons = 'em vs lr=7'", "no runs for the comparison"),
+        ("claims = ['fame']", "Unknown claim 'fame'"),
+        ("[[grid]]\nquestion = 'Why?'", "above the first"),
         ("seeds = 7000", "112,000 cells, and the limit is 100,000"),
         ("seeds = 1_000_000_000_000", "at most 100,000 cells"),
     ],

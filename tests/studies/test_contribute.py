@@ -12,9 +12,10 @@ import pytest
 
 from capsbench.records import archive
 from capsbench.records.folders import read_document, write_document
+from capsbench.records.plans import save_plan
 from capsbench.records.results import read_results
 
-from helpers import ROOT, RUNS, fake_record, finish, process, records, store, tiny
+from helpers import ROOT, RUNS, declared, fake_record, finish, process, records, store, tiny
 
 ARCHIVE = Path("results/contribution.zip")
 
@@ -70,6 +71,43 @@ def test_merging_replaces_no_finished_run(cli):
     archive.pack(Path("theirs"), Path("theirs.zip"))
     assert "Added 1 run " in cli("merge", "theirs.zip").out
     assert sorted(record.metrics.test_accuracy for record in records()) == [0.5, 0.9]
+
+
+def test_r31_a_merge_that_was_killed_is_finished_and_tidied_by_the_next(cli, monkeypatch):
+    store([fake_record(seed=seed) for seed in range(3)], "theirs"), save_plan(declared(), Path("theirs"))
+    for folder in Path("theirs").glob("*/record.json"):
+        folder.with_name("reconstructions.png").write_bytes(b"picture")
+    archive.pack(Path("theirs"), Path("theirs.zip"))
+    for written in range(1, 7):
+        results, turns = Path(str(written)), iter(range(9))
+
+        def write(path, content, turns=turns, written=written):
+            if next(turns) == written:
+                path.with_name(f".{path.name}.1.part").touch()
+                raise SystemExit(9)
+            path.write_bytes(content)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(archive, "write_atomically", write)
+            cli("merge", "theirs.zip", "--results-dir", results, code=9)
+        cli("merge", "theirs.zip", "--results-dir", results)
+        assert {p.relative_to(results) for p in results.rglob("*")} == {
+            p.relative_to("theirs") for p in Path("theirs").rglob("*")
+        }
+
+
+@pytest.mark.parametrize(("outcomes", "trains"), [({}, True), ({"a": "skipped"}, True), ({"a": "passed"}, False)])
+def test_a_contribution_that_ran_no_test_or_trained_nothing_fails(cli, monkeypatch, outcomes, trains):
+    def stage(arguments, *_):
+        store([fake_record()] if trains else [], "results/contribution")
+        return True
+
+    checks = archive.Checks(hardware="A", code={}, outcomes=outcomes)
+    monkeypatch.setattr("capsbench.studies.contribute.run_cuda_tests", lambda *_: checks)
+    monkeypatch.setattr("capsbench.studies.contribute._run", stage)
+    assert ("Nothing was trained" in cli("contribute", "--device", "cpu", code=1).err) != trains
+    checks.outcomes["b"], trains = "passed", True
+    cli("contribute", "--device", "cpu")
 
 
 @pytest.mark.parametrize(

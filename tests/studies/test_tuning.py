@@ -2,23 +2,22 @@
 
 import json
 import math
+import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from capsbench.studies.agenda import shard_of
 
 from capsbench.records.identity import RunIndex
 from capsbench.records.plans import Plan, Row
 from capsbench.records.results import Results, read_results
 from capsbench.records.tuning import search
-from capsbench.report.build import build_report
-from capsbench.settings import study
 from capsbench.settings.definition import TUNING_SEED
-from capsbench.studies.planning import resolve_study
+from capsbench.settings.study import declare
+from capsbench.studies.planning import plan_study, shard_of
 
-from helpers import RUNS, fake_record, records, tiny
+from helpers import RUNS, declared, fake_record, records, report_of, seeds, tables_of, tiny
 
 
 def searched(validation, **choices):
@@ -34,14 +33,6 @@ def searched(validation, **choices):
 
 def peak_at(best):
     return lambda rung: 0.9 - abs(rung - best) / 100
-
-
-def tables(results):
-    return {table.name: table for table in build_report(results).tables}
-
-
-def texts(table):
-    return [[entry.text for entry in row] for row in table.rows]
 
 
 @pytest.mark.parametrize(
@@ -66,18 +57,19 @@ def test_routers_meet_at_their_own_rates_and_tuning_runs_enter_no_verdict():
     for router, best, accuracy in (("none", 0, 0.8), ("em", 2, 0.9)):
         found, runs = searched(peak_at(best), router=router)
         made += runs + [fake_record(accuracy + s / 1000, router=router, lr=found.rate, seed=s) for s in range(3)]
-    found = tables(Results(made))
+    found = tables_of(made)
     assert [name for name in found if name.startswith(("accuracy", "verdicts"))] == [
         *("accuracy-standard-tuned", "verdicts-standard-tuned")
     ]
-    assert [(row[3], row[4], row[7]) for row in texts(found["verdicts-standard-tuned"])] == [("3", "+10.00", "better")]
-    assert texts(found["tuning-standard"]) == [
+    assert [(row[3], row[4], row[7]) for row in found["verdicts-standard-tuned"]] == [("3", "+10.00", "better")]
+    assert found["tuning-standard"] == [
         ["mnist", "none", "0.001", "89.00", "90.00", "89.00", "", ""],
         ["mnist", "em", "0.004", "87.00", "88.00", "89.00", "90.00", "89.00"],
     ]
-    untuned = tables(Results(made + [fake_record(0.7, router="em", seed=seed) for seed in range(3)]))
-    assert texts(untuned["verdicts-standard-tuned"]) == texts(found["verdicts-standard-tuned"])
-    assert texts(untuned["verdicts-standard"])[0][7] == "worse (untuned)"
+    plans = [declared(router=["none", "em"], tune=tune) for tune in (True, None)]
+    untuned = tables_of(Results(made + [fake_record(0.7, router="em", seed=seed) for seed in range(3)], plans=plans))
+    assert untuned["verdicts-standard-tuned"] == found["verdicts-standard-tuned"]
+    assert untuned["verdicts-standard"][0][7] == "worse (untuned)"
 
 
 def test_a_borrowed_rate_is_named_in_the_verdict():
@@ -87,19 +79,38 @@ def test_a_borrowed_rate_is_named_in_the_verdict():
         own = [fake_record(0.8 + best / 10, router=router, dataset="digits", lr=found.rate, seed=s) for s in range(3)]
         made += runs + own
         rows.append(Row(settings=own[0].settings, router_options={}, seeds=[0, 1, 2], tuned_on=found.settings))
-    table = tables(Results(made, plan=Plan(rows=rows)))["verdicts-standard-tuned"]
-    assert texts(table)[0][7] == "better (borrowed rate)" and "the search with dataset=mnist" in " ".join(table.notes)
+    table = report_of(Results(made, plans=[Plan(rows=rows)])).tables[1]
+    assert table.rows[0][7].text == "better (borrowed rate)" and "the search with dataset=mnist" in " ".join(
+        table.notes
+    )
+
+
+@pytest.mark.parametrize(("gap", "wording"), [(0.008, "better (rate-sensitive)"), (0.012, "better")])
+def test_a_gap_smaller_than_what_a_neighbouring_rate_moves_is_marked(gap, wording):
+    made = [run for router in ("none", "em") for run in searched(peak_at(0), router=router)[1]]
+    made += seeds(0.9, 0, router="none") + seeds(0.9 + gap, 0.1, router="em")
+    assert tables_of(made)["verdicts-standard-tuned"][0][7] == wording
+
+
+def test_r26_a_search_in_which_every_rate_collapses_fails_and_says_so(cli):
+    cli("new-router", "flat")
+    Path("flat.py").write_text(Path("flat.py").read_text().replace("votes.agree(", "0 * votes.agree("))
+    err = " ".join(cli("matrix", *tiny(router="flat.py"), "--seeds", 1, "--tune", "--no-mlflow").err.split())
+    assert re.search(r"the tuning of flat@\w+ on digits failed", err) and "tuning failed" in cli("report").out
+    assert [row[2] for name, rows in tables_of(records()).items() if name.startswith("tuning") for row in rows] == [
+        "failed"
+    ]
 
 
 @pytest.mark.parametrize("name", ["main", "small"])
 @pytest.mark.parametrize("count", [2, 3, 4, 30])
 def test_shards_keep_a_seeds_routers_together_and_cover_the_study_once(name, count):
-    plan = resolve_study(study.load_study(name, {}), bf16=False)
+    plan = plan_study(declare(name), bf16=False).rows
 
     def cells(part):
-        return [(row.settings.dataset, seed, row.settings.router) for row in part.rows for seed in row.seeds]
+        return [(row.settings.dataset, seed, row.settings.router) for row in part for seed in row.seeds]
 
-    shards = [cells(shard_of(plan, index, count)) for index in range(count)]
+    shards = [cells(shard_of(plan, index + 1, count)) for index in range(count)]
     assert sorted(cell for shard in shards for cell in shard) == sorted(cells(plan))
     assert all(len(shard) == 4 * len({cell[:2] for cell in shard}) for shard in shards)
     assert max(map(len, shards)) - min(map(len, shards)) <= 4
@@ -128,7 +139,7 @@ def test_a_tuned_matrix_plans_shards_resumes_and_reports(cli):
     assert list(Path("report").glob("tuning-*.png")) and Path("report/report.md").read_text().count("(n=2)") >= 2
 
     cli(*command, "--router", "none", "--recon-weight", 0, "--tune-on", "recon-weight=0.0005", "--time-limit", "0s")
-    what, missing = next(row for row in texts(tables(read_results(RUNS))["not-run"]) if "recon_weight=0" in row[0])
+    what, missing = next(row for row in tables_of(read_results(RUNS))["not-run"] if "recon_weight=0" in row[0])
     cli(*shlex.split(missing)[1:], "--no-mlflow", "--device", "cpu")
     none = [r.settings for r in records() if r.settings.router == "none" and not r.settings.is_tuning]
     assert what.startswith("none") and len(none) == 4 and len({settings.lr for settings in none}) == 1
@@ -139,15 +150,16 @@ def test_tuning_without_validation_images_is_refused(cli):
 
 
 def test_enter_trains_only_the_new_router_and_reports_it_against_the_published_runs(cli, monkeypatch):
-    text = "preset='quick'\ndataset='digits'\nchannels=8\ntypes=2\nmax_steps=6\ntest_limit=20\nseeds=3\ntune=true"
+    text = "router='none'\npreset='quick'\ndataset='digits'\nchannels=8\ntypes=2\nmax_steps=6\ntest_limit=20\nseeds=3\ntune=true"
     Path("tiny.toml").write_text(text)
-    monkeypatch.setattr("capsbench.api.enter.STUDY", "tiny.toml")
+    monkeypatch.setattr("capsbench.settings.study.ENTERED", "tiny.toml")
     monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
     cli("matrix", "tiny.toml", "--router", "none", "--results-dir", "published", "--no-mlflow", "--device", "cpu")
     cli("new-router", "mine")
     assert "no runs on mnist" in cli("enter", "mine.py", "--dataset", "mnist", code=1).err
     out = cli("enter", "mine.py", "--no-mlflow", "--device", "cpu").out
     assert {(r.settings.router, r.settings.seed) for r in records()} == {("mine", s) for s in (0, 1, 2, TUNING_SEED)}
-    assert "tuned Router digits" in " ".join(out.split()) and "from none: " in " ".join(out.split()) and "n=3" in out
-    (finding,) = json.loads(cli("report", "--published", "--format", "json").out)["findings"]
-    assert "mine@" in finding and "untuned" not in finding
+    assert re.search(r"tuned \(study entry of mine\) Router digits.* none: ", " ".join(out.split())) and "n=3" in out
+    for flags in ([], ["--published"]):
+        (finding,) = json.loads(cli("report", *flags, "--format", "json").out)["findings"]
+        assert "mine@" in finding and "untuned" not in finding and "missing" not in cli("status").out

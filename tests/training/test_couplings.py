@@ -8,11 +8,9 @@ import torch
 import capsbench
 from capsbench import Capsules, Router, Shape, squash
 from capsbench.probes.evidence import gather_evidence
-from capsbench.records.results import Results
-from capsbench.report.build import build_report
 from capsbench.routing.couplings import UniformVotes, hides_couplings, watch_couplings
 
-from helpers import ROUTERS, fake_record, trained
+from helpers import ROUTERS, fake_record, report_of, trained
 
 
 def logits(votes):
@@ -83,5 +81,5 @@ def test_the_report_says_when_couplings_were_not_measured(seen, shown):
     record = fake_record()
     record.settings = record.settings.model_copy(update={"router_source": "votes.weighted(c)"})
     record.evidence.couplings_seen = seen
-    (table,) = (table for table in build_report(Results([record])).tables if table.name == "routing")
+    (table,) = (table for table in report_of([record]).tables if table.name == "routing")
     assert table.rows[0][2].text == shown

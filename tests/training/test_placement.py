@@ -26,6 +26,7 @@ CASES = [
     {"padding": "same", "standardise": "dataset", "decoder": "unmasked", "flip": True, "crop": 20},
     {"backbone": "resnet"},
     {"model": "cnn", "loss": "cross-entropy"},
+    {"model": "cnn-matched"},
     {"router": SINKHORN},
     {"router": "em", "capsule_layers": 3},
     {"preset": "matrix-small", "hidden_types": 2},

@@ -166,11 +166,14 @@ def test_overlapping_digits_are_right_only_if_both_are():
 
 
 def test_schedules():
-    schedule = Schedule(resolve({}), 54_000)
-    lr, _, margin = training(loss="spread").step.schedule(schedule.learning_rates(), schedule.progress()).T
+    schedule = Schedule(54_000, 128, 30, None)
+    lr, _, margin = (
+        training(loss="spread").step.schedule(schedule.learning_rates(1e-3, "cosine"), schedule.progress()).T
+    )
     assert len(lr) == 30 * 422 and lr.argmax() == 632 and lr.max().item() == pytest.approx(1e-3) and lr[-1] < 1e-9
     assert margin[[0, len(lr) // 4, len(lr) // 2, -1]].tolist() == pytest.approx([0.2, 0.55, 0.9, 0.9])
-    lr = Schedule(resolve({"preset": "paper", "dataset": "cifar10"}), 50_000).learning_rates()
+    paper = resolve({"preset": "paper", "dataset": "cifar10"})
+    lr = Schedule(50_000, paper.batch_size, paper.epochs, paper.max_steps).learning_rates(paper.lr, paper.schedule)
     assert lr[[0, 2000, -1]].tolist() == pytest.approx([1e-3, 0.96e-3, 1e-6])
 
 

@@ -11,9 +11,11 @@ import torch
 import capsbench
 from capsbench.extensions.finding import Extension, find
 from capsbench.extensions.loading import given_classes, load_class
+from capsbench.records.results import read_results
 from capsbench.runs.classes import from_class, is_unwritten
+from capsbench.verdicts.studies import judge_studies
 
-from helpers import ROOT, TINY, train
+from helpers import ROOT, RUNS, TINY, train
 
 CELLS = [
     "import torch.nn.functional as F\nfrom math import sqrt as root\nfrom pydantic import Field\n"
@@ -58,7 +60,7 @@ def test_a_class_is_written_out_with_all_that_it_needs_and_nothing_else():
 def test_its_identity_follows_what_it_does(keeps_source):
     def label(*more):
         extension = as_router(notebook(*CELLS, *more, keeps_source=keeps_source)["Mine"])
-        assert keeps_source or is_unwritten(extension.source)
+        assert keeps_source or "pickle" in extension.source
         return extension.label
 
     assert label() == label("unused = 1") == label(CELLS[3].replace("votes):", "votes):  # a comment"))
@@ -67,14 +69,75 @@ def test_its_identity_follows_what_it_does(keeps_source):
     assert len({label(), *map(label, changes)}) == 1 + len(changes)
 
 
-def test_a_class_without_source_trains_here_and_says_why_it_cannot_go_elsewhere():
-    kind = notebook(*CELLS, keeps_source=False)["Mine"]
+def test_a_class_without_source_is_pickled_and_loads_in_another_process():
+    scope = notebook(*CELLS, keeps_source=False)
+    run, images = train(router=scope["Mine"]), torch.rand(2, 1, 24, 24)
+    live = capsbench.load(run.run_id)(images).presence
+    given_classes.clear()  # as in another process
+    scope["GAIN"] = 50
+    assert torch.equal(capsbench.load(run.run_id)(images).presence, live)
+    assert scope["Mine"].route.__globals__ is scope  # loading left the user's own class alone
+
+
+def test_a_class_that_cannot_be_stored_trains_here_afresh_and_says_why_it_cannot_go_elsewhere(capsys):
+    kind = notebook(*CELLS, "import threading\nMine.lock = threading.Lock()")["Mine"]
     run = train(router=kind)
+    assert "no earlier run of it is used" in " ".join(capsys.readouterr().err.split())
+    assert is_unwritten(run.settings.router_source) and train(router=kind).run_id != run.run_id
     with pytest.raises(capsbench.UserError, match="Put it in a file, or use one job"):
         capsbench.sweep(**TINY, router=kind, jobs=2, mlflow=False)
     given_classes.clear()  # as in another process
     with pytest.raises(capsbench.UserError, match="lived only in the process that defined it"):
         capsbench.load(run.run_id)
+
+
+READS = """
+import functools, torch, types
+import capsbench as cb
+{}
+class Mine(cb.Router):
+    def route(self, votes):
+        return cb.Capsules.from_pose(cb.squash(helper(votes.uniform())))
+"""
+WRAPPER = """
+def times(f):
+    @functools.wraps(f)
+    def wrapper(x):
+        return {0} * f(x)
+    return wrapper
+"""
+HELPERS = {
+    "object": "class Config: pass\ncfg = Config()\ncfg.gain = {}\nhelper = lambda x: cfg.gain * x",
+    "namespace": "cfg = types.SimpleNamespace(gain={})\ndef helper(x): return cfg.gain * x",
+    "layer": "helper = torch.nn.Linear(16, 16)\nhelper.weight.data.fill_({}), helper.bias.data.zero_()",
+    "cached": "@functools.cache\ndef gain(): return {}\ndef helper(x): return gain() * x",
+    "partial": "def scaled(gain, x): return gain * x\nhelper = functools.partial(scaled, {})",
+    "default": "def helper(x, gain=1): return gain * x\nhelper.__defaults__ = ({},)",
+    "jump": "def helper(x):\n    if x.dim() == 9:\n        x = x + 1\n    {1}x = 2 * x\n    return x",
+    "decorated": WRAPPER + "@times\ndef helper(x): return x",
+    "wrapped": WRAPPER + "def helper(x): return x\nhelper = times(helper)",
+}
+
+
+@pytest.mark.parametrize("helper", HELPERS.values(), ids=HELPERS)
+def test_r19_r20_another_router_is_another_run_and_what_is_stored_is_what_ran(helper):
+    def pose(kind):
+        torch.manual_seed(0)
+        return kind(capsbench.Shape(4, 3, 8, 16), kind.Options())(torch.ones(1, 4, 8)).pose
+
+    kinds = [notebook(READS.format(helper.format(*values)))["Mine"] for values in ((2, ""), (30, "    "), (2, ""))]
+    first, edited, again = extensions = list(map(as_router, kinds))
+    assert first.label == again.label != edited.label
+    given_classes.clear()
+    for kind, extension in zip(kinds, extensions, strict=True):
+        assert torch.equal(pose(load_class(extension, capsbench.Router)), pose(kind))
+
+
+def test_r21_two_routers_of_one_name_both_count():
+    twins = [notebook(*CELLS, f"GAIN = {gain}")["Mine"] for gain in (1, 9)]
+    capsbench.sweep(**TINY, test_limit=20, router=["none", *twins], seeds=1, mlflow=False)
+    (study,) = judge_studies(read_results(RUNS))
+    assert [(c.family, "older" in c.arm.label) for c in study.comparisons] == [(2, False)] * 2
 
 
 def test_an_imported_class_is_the_run_of_its_file_until_the_file_changes(monkeypatch):

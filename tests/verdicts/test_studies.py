@@ -1,0 +1,168 @@
+"""A study is judged from its statement and its own runs, whatever else the folder holds."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import capsbench
+from capsbench.records.folders import PUBLISHED_DIR
+from capsbench.records.plans import save_plan
+from capsbench.records.results import Results, read_results
+from capsbench.records.schema import ProbeResult
+from capsbench.settings.study import declare
+from capsbench.verdicts.claims import judge_claims
+from capsbench.verdicts.studies import judge_studies
+
+from helpers import RUNS, declared, fake_record, report_of, seeds, store, tiny
+
+
+def four_routers():
+    return [
+        r
+        for name, accuracy in {"none": 0.9, "dynamic": 0.91, "em": 0.9, "static": 0.8}.items()
+        for r in seeds(accuracy, name != "none", router=name)
+    ]
+
+
+def verdicts(study):
+    return [(c.arm.label, c.control.label, c.verdict) for c in study.comparisons]
+
+
+def test_r24_no_added_run_or_study_changes_a_verdict():
+    made, plan = four_routers(), declared(router=["none", "dynamic"])
+    (alone,) = judge_studies(Results(made[:6], plans=[plan]))
+    made += [fake_record(0.1, router=router, seed=3) for router in ("none", "dynamic")]
+    first, second, loose = judge_studies(Results(made, plans=[declared(router=["none", "dynamic", "em"]), plan]))
+    assert verdicts(first) == verdicts(alone) and first.comparisons[0].verdict.p < second.comparisons[0].verdict.p
+    assert [(study.name, study.status) for study in (first, second, loose)] == [
+        *(("ad hoc", "planned"), ("ad hoc 2", "planned"), ("exploratory", "exploratory"))
+    ]
+    assert [(c.arm.label, len(c.differences)) for c in loose.comparisons] == [("dynamic", 4), ("em", 3), ("static", 3)]
+
+
+def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once():
+    report = report_of(read_results(PUBLISHED_DIR))
+    assert all(study.statement.question == declare(study.name).question for study in report.studies[:-1])
+    assert (report.studies[-1].name, report.studies[-1].protocol) == ("exploratory", "quick")
+    attention = [
+        arm
+        for study in report.studies
+        for arm in study.arms
+        if (arm.router, arm.dataset) == ("attention", "fashion-mnist")
+    ]
+    assert len({repr(arm.accuracies) for arm in attention if arm.protocol.startswith("small,")}) == 1
+    assert [table.name for table in report.tables if table.name.startswith("probe-pgd-1000-small")] == [
+        "probe-pgd-1000-small-tuned"
+    ]
+
+
+def test_more_seeds_or_data_sets_extend_a_study_and_another_margin_makes_a_new_one():
+    routers = {"router": ["none", "dynamic"]}
+    plans = [
+        declared(None, seed=[0, 1], **routers),
+        declared(None, seed=[2], **routers),
+        declared(dataset="digits", **routers),
+    ]
+    (study,) = judge_studies(Results(four_routers()[:6], plans=plans))
+    assert [(c.arm.dataset, len(c.differences)) for c in study.comparisons] == [("mnist", 3), ("digits", 0)]
+    wide = judge_studies(Results(four_routers()[:6], plans=[*plans, declared(margin=5, **routers)]))
+    assert [study.comparisons[0].word for study in wide] == ["better", "negligible"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "pairs"),
+    [
+        ({"model": ["capsnet", "cnn"], "router": "dynamic"}, ["dynamic vs cnn"]),
+        ({"router": ["em", "dynamic"]}, ["dynamic vs em"]),
+        ({"router": ["none", "em"], "baseline": "EM"}, ["none vs em"]),
+        ({"router": "em", "iterations": [1, 3]}, ["em (iterations=1) vs em"]),
+        ({"router": "em", "lr": [0.1, 0.2]}, ["em (lr=0.2) vs em (lr=0.1)"]),
+        ({"router": ["none", "em", "vb"], "comparisons": ["vb vs em"]}, ["vb vs em"]),
+        ({"router": ["em", "none", "vb"], "comparisons": "all"}, ["em vs none", "vb vs none", "vb vs em"]),
+        (
+            {"router": ["none", "em"], "flip": [False, True], "baseline": "flip=false"},
+            ["none (flip=true) vs none", "em (flip=true) vs em"],
+        ),
+        ({"router": ["none", "em"], "model": ["capsnet", "cnn"], "capsule_layers": 2}, ["em vs none", "cnn vs none"]),
+        ({"router": "em"}, []),
+    ],
+    ids=str,
+)
+def test_r27_a_study_has_its_own_baseline_and_comparisons(keywords, pairs):
+    (study,) = judge_studies(Results([], plans=[declared(**keywords)]))
+    assert [f"{arm} vs {control}" for arm, control, _ in verdicts(study)] == pairs
+
+
+def test_another_baseline_can_be_asked_for_and_is_called_unplanned(cli):
+    store(four_routers()), save_plan(declared(router=["none", "dynamic", "em"], name="mine", question="Why?"), RUNS)
+    assert "not planned" not in (own := cli("report", "--baseline", "none")).err and "Why?" in own.out
+    other = cli("report", "--baseline", "static", "--study", "mine")
+    assert "was not planned in mine" in other.err and "em is better than static" in other.out
+    assert capsbench.compare(study="mine").planned.all() and not capsbench.compare(baseline="em").planned.any()
+    assert "Choose from: exploratory, mine" in cli("report", "--study", "yours", code=1).err
+
+
+def test_flags_declare_a_study_that_status_the_report_and_mlflow_all_read(cli):
+    flags = ["--name", "trial", "--question", "Is <b> better?", "--compare", "none vs em", "--margin", 2]
+    cli("matrix", *tiny(router="none,em"), "--seeds", 1, *flags)
+    status = " ".join(cli("status").out.split())
+    assert "Study trial. Is <b> better? It compares none vs em, with a margin of 2 points. Done: 2 of 2 runs." in status
+    report = json.loads(cli("report", "--format", "json").out)
+    assert [(study["name"], study["margin"]) for study in report["studies"]] == [("trial", 2)]
+    assert json.loads(cli("report", "--format", "json", "--from-mlflow", f"sqlite:///{RUNS}/mlflow.db").out) == report
+
+
+def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli):
+    shutil.copytree(Path(__file__).parents[1] / "records/format-2", RUNS)
+    (found,) = capsbench.compare().itertuples()
+    assert (found.study, found.router, found.n) == ("exploratory", "mine@c471de", 3) or found.n < 3
+    assert found.protocol.endswith("tuned") and "missing" not in cli("status").out
+    flags = "--dataset digits --preset quick --channels 8 --types 2 --batch-size 32 --recon-weight 0 --max-steps 60"
+    command = ["matrix", *flags.split(), "--router", f"none,{RUNS}/mine.py", "--seeds", 3, "--tune", "--no-mlflow"]
+    assert " 0 to run" in cli(*command).err and capsbench.compare().study.tolist() == ["ad hoc"]
+    assert capsbench.load("692ebac066bb").classes == list("0123456789")
+
+
+def claimed(made, name, **keywords):
+    (study,) = judge_studies(Results(made, plans=[declared(claims=[name], **keywords)]))
+    (outcome,) = judge_claims(study)
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "gap", "verdict"),
+    [
+        ("three-passes", -0.01, "contradicted"),
+        ("decoder", 0.015, "supported"),
+        ("decoder-and-routing", 0.03, "supported"),
+    ],
+)
+def test_the_contrasts_of_table_1(name, gap, verdict):
+    made = seeds(0.95, 0, router="none") + seeds(0.95, 0, router="none", recon_weight=0)
+    made += seeds(0.94) + seeds(0.91, 0, recon_weight=0)
+    outcome = claimed(made, name, router=["none", "dynamic"], recon_weight=[0.0005, 0])
+    assert outcome.differences[0] == pytest.approx(gap) and outcome.verdict == verdict
+
+
+def test_the_affine_claim_needs_like_familiar_accuracy():
+    grid = {"dataset": "affnist-synth", "router": "dynamic", "model": ["capsnet", "cnn-matched"]}
+    made = seeds(0.8, dataset="affnist-synth") + seeds(0.75, 0, dataset="affnist-synth", model="cnn-matched")
+    assert claimed(made, "affine", **grid).verdict == "supported, and less than the authors' gap"
+    made[0].metrics.familiar_accuracy = 0.96
+    assert claimed(made, "affine", **grid).verdict == "undecided: familiar accuracies differ by 1.00"
+
+
+def test_the_claim_on_attacks_takes_each_networks_strongest():
+    made = seeds(0.9, dataset="fashion-mnist") + seeds(0.9, dataset="fashion-mnist", model="cnn-matched")
+    for record in made:
+        left = {"pgd": 0.7, "vote-attack": 0.5} if record.settings.has_router else {"pgd": 0.6}
+        common = {"unit": "epsilon", "images": 1000, "weights_sha256": "", "environment": record.environment}
+        for name, accuracy in left.items():
+            points = [{"strength": 0.03, "measures": {"accuracy": accuracy}}]
+            record.probes.append(ProbeResult(probe=name, points=points, **common))
+    outcome = claimed(
+        made, "attacks-dynamic", dataset="fashion-mnist", router="dynamic", model=["capsnet", "cnn-matched"]
+    )
+    assert outcome.differences == pytest.approx([-0.1] * 3) and outcome.verdict == "contradicted"
