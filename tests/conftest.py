@@ -19,6 +19,12 @@ from capsbench.settings.resources import Resources
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # here and in subprocesses alike, or their weights would differ
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 REAL_DATA = os.environ.get("CAPSBENCH_DATA")
+QUICK_TIMING = {
+    "training.evaluation.TIMING_SECONDS": 0.001,
+    "training.measuring.MATMUL_SIDES": (256, 8192),
+    "bench.measure.COPIED_NUMBERS": 2**20,
+    "bench.timing.SAMPLE_SECONDS": 0.001,
+}
 
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
@@ -40,7 +46,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     for console in (stdout, stderr):
         monkeypatch.setattr(console, "_width", 80)
-    monkeypatch.setattr("capsbench.training.evaluation.TIMING_SECONDS", 0.001)
+    for name, value in QUICK_TIMING.items():
+        monkeypatch.setattr(f"capsbench.{name}", value)
     torch.manual_seed(0)
     gc.freeze()  # each run collects garbage, and need not walk through all that was there before
 

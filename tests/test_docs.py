@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -13,20 +14,19 @@ from capsbench.settings.study import declare
 
 from helpers import ROOT
 
+WHOLE_PAGES = {
+    "routers.md": r"attract@\w+ \(scale=4\)",
+    "data.md": r"\['rectangle'\]",
+    "python.md": "dynamic +-?0",
+    "extending.md": "invert@",
+}
+
 
 def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    ("page", "expected"),
-    [
-        ("routers.md", r"attract@\w+ \(scale=4\)"),
-        ("data.md", r"\['rectangle'\]"),
-        ("python.md", "untuned"),
-        ("extending.md", "invert@"),
-    ],
-)
+@pytest.mark.parametrize(("page", "expected"), WHOLE_PAGES.items())
 @pytest.mark.slow
 def test_the_examples_run(page, expected):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -39,6 +39,15 @@ def test_the_examples_run(page, expected):
             assert done.returncode == 0, (code, done.stdout, done.stderr)
             out += done.stdout
     assert re.search(expected, out)
+
+
+@pytest.mark.parametrize("page", sorted({page.name for page in ROOT.glob("docs/*.md")} - WHOLE_PAGES.keys()))
+@pytest.mark.slow
+def test_each_other_page_opens_with_an_example_that_runs(cli, page):
+    language, code = blocks(page)[0]
+    assert language == "bash" and code in (ROOT / "docs" / page).read_text(encoding="utf-8").partition("\n## ")[0]
+    for line in code.replace("\\\n", "").splitlines():
+        assert cli(*shlex.split(line, comments=True)[1:]).out
 
 
 def test_the_example_study_loads():

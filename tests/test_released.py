@@ -13,6 +13,7 @@ import typer
 
 import capsbench
 from capsbench.cli import app, main
+from capsbench.records.schema import FORMAT_VERSION
 
 ROUTER = '''"""A router as the release took it, whose names a base class must leave free."""
 import torch
@@ -77,7 +78,10 @@ def outcome(arguments):
 
 
 RELEASES = {file.stem: json.loads(file.read_text()) for file in Path(__file__).with_name("released").glob("*.json")}
-WIDENED = {"POSITIONAL_OR_KEYWORD baseline=none": "POSITIONAL_OR_KEYWORD baseline=None"}  # now each study's own
+WIDENED = {
+    "POSITIONAL_OR_KEYWORD baseline=none": "POSITIONAL_OR_KEYWORD baseline=None",  # each study's own, most often none
+    "KEYWORD_ONLY format_version=2": f"KEYWORD_ONLY format_version={FORMAT_VERSION}",
+}
 
 
 @pytest.fixture(params=RELEASES)

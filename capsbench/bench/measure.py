@@ -28,6 +28,7 @@ from capsbench.settings.wording import qualified
 from capsbench.training.measuring import matmul_rate, seconds_for
 from capsbench.training.memory import explaining_memory
 
+COPIED_NUMBERS = 2**26  # more than any cache holds
 T = TypeVar("T")
 Entrant = tuple[Choices, Settings, Measurement]
 
@@ -126,6 +127,6 @@ def _if_it_fits(work: Callable[[], T], settings: Settings, measurement: Measurem
 
 def _copy_rate(device: torch.device) -> float:
     """Bytes read and written a second."""
-    source = torch.ones(2**26, device=device)
+    source = torch.ones(COPIED_NUMBERS, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / min(seconds_for(lambda: target.copy_(source), device) for _ in range(6))

@@ -80,8 +80,9 @@ def throughput_tables(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Tab
 
     found = {arm: throughputs(arm, benches) for arm in arms}
     return [
-        by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", arms, partial(entry, name))
+        by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", timed, partial(entry, name))
         for name in sorted({name for speeds in found.values() for name in speeds})
+        for timed in [[arm for arm in arms if name in found[arm]]]
     ]
 
 

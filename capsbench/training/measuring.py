@@ -10,6 +10,8 @@ import torch
 
 from capsbench.kernels.guard import has_bf16
 
+MATMUL_SIDES = (1536, 8192)  # on a CPU, and elsewhere
+
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize()
@@ -27,7 +29,7 @@ def seconds_for(work: Callable[[], object], device: torch.device, calls: int = 1
 
 def matmul_rate(device: torch.device) -> float:
     """FLOP a second, in the fastest precision that the tuned path uses there."""
-    side, dtype = (1536 if device.type == "cpu" else 8192, torch.bfloat16 if has_bf16(device) else torch.float32)
+    side, dtype = (MATMUL_SIDES[device.type != "cpu"], torch.bfloat16 if has_bf16(device) else torch.float32)
     matrix = torch.randn(side, side, dtype=dtype, device=device)
     return 2 * side**3 / min(seconds_for(lambda: matrix @ matrix, device) for _ in range(6))
 

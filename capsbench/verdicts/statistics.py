@@ -96,17 +96,19 @@ def welch_interval(ours: Sequence[float], mean: float, spread: float | None, tri
 
 def _moments(differences: Sequence[float], resolution: float) -> tuple[float, float]:
     """Accuracies move in steps of one test image, so a few seeds can agree by chance. No spread is less than a step."""
-    return fmean(differences or [0]), max(stdev(differences) if len(differences) > 1 else 0, resolution)
+    return fmean(differences) if len(differences) else 0, max(
+        stdev(differences) if len(differences) > 1 else 0, resolution
+    )
 
 
 def _seeds_to_decide(mean: float, spread: float, margin: float, alpha: float) -> int:
-    """Were the true difference and spread the observed ones: until either test would succeed 80% of the time."""
+    """Were the true difference and spread the observed ones: until some verdict would come 80% of the time."""
     seeds = np.arange(LEAST_PAIRS, MOST_SEEDS + 1)
-    error = spread / np.sqrt(seeds)
-    different = stats.t.sf(stats.t.isf(alpha / 2, seeds - 1) - abs(mean) / error, seeds - 1)
-    critical = stats.t.isf(alpha, seeds - 1)
-    equivalent = sum(stats.t.sf(critical - (margin + side * mean) / error, seeds - 1) for side in (1, -1)) - 1
-    return int(np.append(seeds[np.maximum(different, equivalent) >= POWER], MOST_SEEDS)[0])
+    error, t = spread / np.sqrt(seeds), stats.t(seeds - 1)
+    # A mean is undecided if its size lies between these.
+    least, most = (margin - t.isf(alpha) * error).clip(min=0), t.isf(alpha / 2) * error
+    undecided = sum(t.cdf((most - centre) / error) - t.cdf((least - centre) / error) for centre in (mean, -mean))
+    return int(np.append(seeds[undecided <= 1 - POWER], MOST_SEEDS)[0])
 
 
 @cache

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -155,9 +156,11 @@ def test_r30_threads_take_turns_and_get_the_weights_of_runs_made_in_turn():
         assert list(pool.map(weights, (0, 1), ["threads"] * 2)) == [weights(seed, "in turn") for seed in (0, 1)]
 
 
-def test_pytorchs_newer_precision_switch_is_put_back(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert train().status == "done" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def test_pytorchs_newer_precision_switch_is_put_back(request):
+    switches = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, switches, "fp32_precision", switches.fp32_precision))
+    switches.fp32_precision = "tf32"
+    assert train().status == "done" and switches.fp32_precision == "tf32"
 
 
 def test_a_card_that_pytorch_cannot_drive_is_refused_with_the_torch_to_install(monkeypatch):

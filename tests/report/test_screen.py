@@ -25,7 +25,7 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
     result = cli("report")
     lines, text = (result.out + result.err).splitlines(), " ".join(result.out.split())
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "not run" not in text
-    assert "mnist: em leads, but attention cannot be told from it." in text
+    assert "mnist: em leads, but is not shown to beat attention." in text
     assert "em is better than none: +5.03 points, n=3, untuned, 2.0× the time." in text
     assert re.search(r"dynamic against none is undecided: \+0.03 points, .*; about \d seeds would decide.", text)
 

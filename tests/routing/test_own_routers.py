@@ -105,7 +105,7 @@ def test_a_new_router_works_from_check_to_report(cli):
     assert edited["run_id"] != first.run_id and edited["router_sha256"] != first.router_sha256
 
     now, before = (f"my_router@{fingerprint(text)[:6]}" for text in (edited["settings"]["router_source"], source))
-    assert now in (both := cli("report", "--format", "csv").out) and f"{before} (sharpness=4) (older version)" in both
+    assert now in (both := cli("report", "--format", "csv").out) and f"{before} (older version) (sharpness=4)" in both
     assert before not in cli("report", "--router", "my_router.py").out
     assert "identical" in cli("reproduce", first.run_id).out  # from the record's source, not the edited file
 

@@ -97,9 +97,8 @@ def test_r26_a_search_in_which_every_rate_collapses_fails_and_says_so(cli):
     Path("flat.py").write_text(Path("flat.py").read_text().replace("votes.agree(", "0 * votes.agree("))
     err = " ".join(cli("matrix", *tiny(router="flat.py"), "--seeds", 1, "--tune", "--no-mlflow").err.split())
     assert re.search(r"the tuning of flat@\w+ on digits failed", err) and "tuning failed" in cli("report").out
-    assert [row[2] for name, rows in tables_of(records()).items() if name.startswith("tuning") for row in rows] == [
-        "failed"
-    ]
+    (search_table,) = (rows for name, rows in tables_of(records()).items() if name.startswith("tuning"))
+    assert search_table[0][2] == "failed"
 
 
 @pytest.mark.parametrize("name", ["main", "small"])
@@ -150,8 +149,8 @@ def test_tuning_without_validation_images_is_refused(cli):
 
 
 def test_enter_trains_only_the_new_router_and_reports_it_against_the_published_runs(cli, monkeypatch):
-    text = "router='none'\npreset='quick'\ndataset='digits'\nchannels=8\ntypes=2\nmax_steps=6\ntest_limit=20\nseeds=3\ntune=true"
-    Path("tiny.toml").write_text(text)
+    grid = "router='none'\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\n"
+    Path("tiny.toml").write_text(f"{grid}channels=8\ntypes=2\nmax_steps=6\ntest_limit=20")
     monkeypatch.setattr("capsbench.settings.study.ENTERED", "tiny.toml")
     monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
     cli("matrix", "tiny.toml", "--router", "none", "--results-dir", "published", "--no-mlflow", "--device", "cpu")

@@ -60,7 +60,7 @@ def test_the_seeds_that_are_said_to_decide_do_so_about_four_times_in_five(gap):
     spread = (2 * 0.9 * 0.1 / 2000) ** 0.5
     (verdict,) = judge([[gap - spread, gap, gap + spread]], 1 / 2000, 0.005)
     decided = simulated([gap], verdict.seeds_to_decide, 2000, trials=2000) != "undecided"
-    assert verdict.word == "undecided" and 0.77 < decided.mean() < 0.97
+    assert verdict.word == "undecided" and 0.75 < decided.mean() < 0.87
 
 
 def test_the_detectable_difference_is_detected_four_times_in_five():

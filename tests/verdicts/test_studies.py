@@ -83,7 +83,7 @@ def test_more_seeds_or_data_sets_extend_a_study_and_another_margin_makes_a_new_o
         ({"router": ["em", "none", "vb"], "comparisons": "all"}, ["em vs none", "vb vs none", "vb vs em"]),
         (
             {"router": ["none", "em"], "flip": [False, True], "baseline": "flip=false"},
-            ["none (flip=true) vs none", "em (flip=true) vs em"],
+            ["em (flip=true) vs em", "none (flip=true) vs none"],
         ),
         ({"router": ["none", "em"], "model": ["capsnet", "cnn"], "capsule_layers": 2}, ["em vs none", "cnn vs none"]),
         ({"router": "em"}, []),
@@ -117,7 +117,7 @@ def test_flags_declare_a_study_that_status_the_report_and_mlflow_all_read(cli):
 def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli):
     shutil.copytree(Path(__file__).parents[1] / "records/format-2", RUNS)
     (found,) = capsbench.compare().itertuples()
-    assert (found.study, found.router, found.n) == ("exploratory", "mine@c471de", 3) or found.n < 3
+    assert (found.study, found.router, found.n) == ("exploratory", "mine@c471de", 2)  # one collapsed
     assert found.protocol.endswith("tuned") and "missing" not in cli("status").out
     flags = "--dataset digits --preset quick --channels 8 --types 2 --batch-size 32 --recon-weight 0 --max-steps 60"
     command = ["matrix", *flags.split(), "--router", f"none,{RUNS}/mine.py", "--seeds", 3, "--tune", "--no-mlflow"]
