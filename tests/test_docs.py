@@ -63,5 +63,9 @@ def test_links_lead_to_files():
 
 def test_the_architecture_lists_the_layers_that_the_linter_holds():
     layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), flags=re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`.*?) \|",
+        (ROOT / "docs/architecture.md").read_text().partition("## The packages")[2],
+        flags=re.MULTILINE,
+    )
     assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == layers[::-1]
