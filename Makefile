@@ -10,8 +10,8 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard capsbench/kernels/c/*.[ch
 	touch $@
 
 demo: $(VENV)/.installed
-	$(BIN)/capsbench matrix --dataset digits --preset quick --seeds 1
-	$(BIN)/capsbench report --dataset digits
+	$(BIN)/capsbench matrix --name demo --question "Does routing help to assign parts to wholes?" --dataset parts --seeds 3
+	$(BIN)/capsbench report --study demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"

@@ -5,6 +5,7 @@ from .api.sweep import sweep as sweep
 from .api.train import train as train
 from .data.dataset import Dataset as Dataset
 from .data.dataset import Split as Split
+from .data.dataset import Truth as Truth
 from .data.dataset import Unfamiliar as Unfamiliar
 from .data.download import Archive as Archive
 from .data.source import DataSource as DataSource

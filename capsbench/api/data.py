@@ -22,7 +22,9 @@ def data_state(dataset: Extension, data_dir: Path, fetch: bool) -> State:
     return State([], len(load_source(dataset, data_dir).train.labels)) if fetch or not missing else State(missing)
 
 
-def look_at(reference: str, data_dir: Path, image_size: int | None, sheet: Path | None) -> tuple[list[str], Path]:
+def look_at(
+    reference: str, data_dir: Path, image_size: int | None, sheet: Path | None
+) -> tuple[list[str], Path | None]:
     """What `run` would load, in words; and a sheet of sample images."""
     from capsbench.probes.pictures import sample_sheet
     from capsbench.report.style import house_style
@@ -30,6 +32,8 @@ def look_at(reference: str, data_dir: Path, image_size: int | None, sheet: Path 
     settings = resolve({"dataset": reference} | ({"image_size": image_size} if image_size else {}))
     forget_own_data()
     splits = Splits(load_dataset(settings, data_dir), settings.validation, settings.crop, settings.test_limit)
+    if splits.train.is_capsules:
+        return summary(settings.dataset, splits), None
     sheet = sheet or Path(f"{Path(settings.dataset).stem}-sample.png")
     make_writable_folder(sheet.parent)
     with house_style(), replacing(sheet) as file:

@@ -120,6 +120,8 @@ class _Prober:
     def measure(self, run: Run, extension: Extension, strengths: Sequence[float] | None, force: bool) -> ProbeResult:
         """The points that were asked for. All that were ever measured are stored."""
         (folder, record), kind = run, load_class(extension, Probe)
+        if record.settings.input == "capsules" and not getattr(kind, "takes_capsules", False):
+            raise NotApplicable("it is for images")
         source, origin = self._source_for(record) if kind.needs_source else (None, "")
         splits = prepare(own_settings(record, self.trust_source, self.moved_data), self.data_dir)
         probe = kind(self._evaluator(run), splits.test.sample(self.images), source and self._evaluator(source).network)

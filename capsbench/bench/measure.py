@@ -13,8 +13,9 @@ from capsbench.bench.passes import time_passes
 from capsbench.bench.peer import peer_step
 from capsbench.bench.startup import first_step_seconds
 from capsbench.bench.timing import Work, time_in_turn
-from capsbench.bench.workload import Workload
+from capsbench.bench.workload import Workload, random_dataset
 from capsbench.console import progress_bar
+from capsbench.data.splits import Splits
 from capsbench.errors import UserError
 from capsbench.kernels.guard import has_bf16
 from capsbench.model.layers import IN_DIM, OUT_DIM
@@ -25,6 +26,7 @@ from capsbench.runs.resolve import resolve
 from capsbench.settings.choices import Choices
 from capsbench.settings.definition import Settings
 from capsbench.settings.wording import qualified
+from capsbench.training.loop import task_of
 from capsbench.training.measuring import matmul_rate, seconds_for
 from capsbench.training.memory import explaining_memory
 
@@ -69,13 +71,15 @@ def run_bench(
             bench.measurements += _time_together(entrants, peer_steps if entrants is by_size[0] else {}, bench, device)
             gc.collect()
             observe(bench)
-        base = [m for _, _, m in by_size[0] if m.children and m.size == sizes[0] and not m.error][-1:]
+        base = [
+            m for _, s, m in by_size[0] if m.children and s.input == "images" and m.size == sizes[0] and not m.error
+        ][-1:]
         own = [(m.size.batch, m.children, IN_DIM, m.size.classes, OUT_DIM) for m in base]
         for pass_size in bar.track([*own, *pass_sizes], description="Passes"):
             bench.passes += time_passes(pass_size, rounds, bench.matmul_flops_per_second, device)
             observe(bench)
-        for choices, _, measurement in bar.track(by_size[0] if startup else [], description="Start-up"):
-            if measurement.size == sizes[0] and not measurement.error:
+        for choices, settings, measurement in bar.track(by_size[0] if startup else [], description="Start-up"):
+            if measurement.size == sizes[0] and settings.input == "images" and not measurement.error:
                 measurement.first_step_seconds = first_step_seconds(choices, measurement, device)
                 observe(bench)
     bench.complete = True
@@ -93,7 +97,7 @@ def _entrant(router: Choices, path: str, size: Size, device: torch.device) -> En
 
 
 def _task(size: Size) -> Task:
-    return Task((size.colours, size.image_size, size.image_size), size.classes)
+    return task_of(Splits(random_dataset(size.model_copy(update={"batch": 1})), False, None, None))
 
 
 def _time_together(

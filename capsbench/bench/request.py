@@ -8,6 +8,7 @@ from typing import Any
 
 from capsbench.bench.measure import run_bench
 from capsbench.console import say
+from capsbench.data.catalog import load_source
 from capsbench.errors import UserError
 from capsbench.extensions.finding import find
 from capsbench.files import make_writable_folder
@@ -15,6 +16,7 @@ from capsbench.records.bench import ROUNDS, Bench, Size, save_bench
 from capsbench.settings.choices import Choices
 from capsbench.settings.names import controls
 from capsbench.settings.presets import SMALL_PRESETS
+from capsbench.settings.resources import data_folder
 from capsbench.settings.wording import flags_for
 from capsbench.stop import Stop, Stopped
 from capsbench.training.device import configured, find_device
@@ -71,6 +73,15 @@ def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -
 
 def _shape_of(reference: str) -> dict[str, Any]:
     dataset = find("dataset", reference)
+    if dataset.declared("input", "") == "capsules":
+        loaded = load_source(dataset, data_folder())
+        _, children, numbers = loaded.train.images.shape
+        return {
+            "dataset": dataset.reference,
+            "colours": numbers,
+            "image_size": children,
+            "classes": len(loaded.classes),
+        }
     if not (image := dataset.declared("image", None)):
         raise UserError(f"bench does not know the shape of {dataset.name}. Give --image-size and --classes.")
     return {"dataset": dataset.reference, "colours": image[0], "image_size": image[1]}

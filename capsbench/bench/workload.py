@@ -8,6 +8,7 @@ import torch
 from capsbench.data.dataset import Dataset, Split
 from capsbench.data.scenes import to_pixels
 from capsbench.data.splits import Splits
+from capsbench.extensions.finding import find
 from capsbench.kernels.backends import cpu_backend
 from capsbench.model.flops import count_flops, measure_flops
 from capsbench.model.networks import RoutedNetwork, count_parameters
@@ -26,8 +27,11 @@ ADAM_BYTES = 28  # a parameter: it reads four numbers and writes three
 
 
 def random_dataset(size: Size) -> Dataset:
+    """Capsules come as `image_size` children of `colours` numbers."""
     count, side = max(size.batch, 2 * size.classes), size.image_size
     images = torch.randint(256, (count, side, side, size.colours), dtype=torch.uint8, generator=stream("bench"))
+    if size.dataset and find("dataset", size.dataset).declared("input", "") == "capsules":
+        images = torch.randn(count, side, size.colours, generator=stream("bench"))
     split = Split(images, torch.arange(count) % size.classes)
     return Dataset(tuple(map(str, range(size.classes))), split, split)
 

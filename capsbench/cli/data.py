@@ -39,7 +39,8 @@ def data(
         else:
             lines, sheet = look_at(reference, folder, image_size, out)
             print(*(part for line in lines for part in wrapped(line, "", " " * 13)), sep="\n")
-            flags.tell(f"Sample images: {sheet}")
+            if sheet:
+                flags.tell(f"Sample images: {sheet}")
     size = ["--image-size", image_size] if image_size else []
     flags.name_next(DEFAULT_RESULTS_DIR, "run", "--dataset", references[0], *size, "--preset", "quick")
     if not is_well:
@@ -55,9 +56,7 @@ def _show_state(dataset: Extension, folder: Path, fetch: bool, in_full: bool) ->
         say(f"{dataset.name}: {describe(error)}", whole=True)
         return False
     state = (
-        f"missing: see `capsbench data {dataset.name}`"
-        if missing
-        else f"present and verified, {images:,} training images"
+        f"missing: see `capsbench data {dataset.name}`" if missing else f"present and verified, {images:,} to train on"
     )
     print(f"{dataset.name:20}{'missing' if missing and in_full else state}", flush=True)
     if missing and in_full:

@@ -56,6 +56,9 @@ def run(
         balanced = f", balanced {record.metrics.balanced_accuracy:.2%}" if record.data.is_uneven else ""
         flags.tell(f"{record.run_id}  {record.title}:")
         print(f"  test accuracy {record.metrics.test_accuracy:.2%}{balanced}")
+        if (assigned := record.evidence and record.evidence.assignment) and assigned.by_pass:
+            by_pass = ", ".join(f"{share:.1%}" for share in assigned.by_pass)
+            print(f"  parts assigned, by pass: {by_pass}; by chance {assigned.chance:.1%}")
     flags.name_next(results_dir, "report")
 
 

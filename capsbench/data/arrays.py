@@ -4,6 +4,7 @@ import hashlib
 import zipfile
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from capsbench.console import say
 from capsbench.data.assembly import Labelled, divide
+from capsbench.data.capsules import CAPSULES, from_capsules, holds_capsules, wholes_in
 from capsbench.data.dataset import Dataset
 from capsbench.data.pixels import BYTES, Range, extent, notice_clipping, scale_for, to_levels
 from capsbench.data.roles import TEST, TRAIN, VALIDATION, role_of, words
@@ -22,7 +24,7 @@ from capsbench.limits import require_memory
 
 CLASS_NAMES = "capsbench_classes"  # for labels that are numbers
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
-IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "inputs"}
+IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "inputs", CAPSULES}
 CHUNK = 256
 
 
@@ -31,7 +33,11 @@ def load_npz(path: Path, side: int | None) -> Dataset:
         with zipfile.ZipFile(path) as archive:
             require_memory(path, sum(entry.file_size for entry in archive.infolist()), "Use fewer images.")
         with np.load(path, allow_pickle=False) as file:
-            wanted = {CLASS_NAMES, *(name for pair in _pairs(file, path).values() for name in pair)}
+            wanted = {
+                CLASS_NAMES,
+                *wholes_in(file).values(),
+                *(name for pair in _pairs(file, path).values() for name in pair),
+            }
             arrays = {name: file[name] for name in file if name in wanted}
             if unused := [name for name in file if name not in wanted]:
                 say(f"{path.name} also holds {', '.join(unused)}: not used, for lack of labels or of a split.")
@@ -42,9 +48,18 @@ def load_npz(path: Path, side: int | None) -> Dataset:
     return from_arrays(arrays, path, side)
 
 
+def is_capsules_file(path: Path) -> bool:
+    """By its arrays' names alone."""
+    with suppress(OSError, zipfile.BadZipFile, UserError), zipfile.ZipFile(path) as archive:
+        return holds_capsules(_pairs((name.removesuffix(".npy") for name in archive.namelist()), path)[TRAIN])
+    return False
+
+
 def from_arrays(arrays: dict[str, np.ndarray], path: Path | str, side: int | None = None) -> Dataset:
-    images, parts = [], {}
-    for role, (x_name, y_name) in _pairs(arrays, path).items():
+    images, parts, pairs = [], {}, _pairs(arrays, path)
+    if holds_capsules(pairs[TRAIN]):
+        return from_capsules(arrays, pairs, path)
+    for role, (x_name, y_name) in pairs.items():
         x, y = _channels_last(arrays[x_name], f"{x_name} in {path}"), _labels(arrays[y_name], f"{y_name} in {path}")
         if len(x) != len(y):
             raise UserError(f"{x_name} in {path} has {len(x):,} images for {len(y):,} labels.")

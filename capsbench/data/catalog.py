@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from capsbench.data.arrays import from_arrays, load_npz
-from capsbench.data.dataset import Dataset, content_hash
+from capsbench.data.dataset import Dataset, Split, content_hash
 from capsbench.data.download import Archive, fetch
 from capsbench.data.folders import load_folder
 from capsbench.data.given import as_arrays
@@ -24,7 +24,7 @@ def load_dataset(settings: Settings, data_dir: Path) -> Dataset:
     return load_source(settings.extension("dataset"), data_dir)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=16)
 def load_source(extension: Extension, data_dir: Path) -> Dataset:
     for archive in archives(extension, data_dir):
         fetch(archive, data_dir)
@@ -34,7 +34,12 @@ def load_source(extension: Extension, data_dir: Path) -> Dataset:
         raise
     except Exception as error:
         raise UserError(f"The {extension.title} fails to load: {describe(error)}") from error
-    return loaded if isinstance(loaded, Dataset) else from_arrays(as_arrays(loaded), extension.name)
+    dataset = loaded if isinstance(loaded, Dataset) else from_arrays(as_arrays(loaded), extension.name)
+    if (given := "capsules" if dataset.train.is_capsules else "images") != extension.declared("input", "images"):
+        raise UserError(
+            f'The {extension.title} gives {given}, so its class must say input = "{given}". Images are uint8.'
+        )
+    return dataset
 
 
 def forget_own_data() -> None:
@@ -76,9 +81,9 @@ def _load_own(path: Path, side: int | None) -> Dataset:
     return load_folder(path, side) if path.is_dir() or path.suffix.lower() in SUFFIXES else load_npz(path, side)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _hash(dataset: Dataset) -> str:
     unfamiliar = [dataset.unfamiliar.take(None)] if dataset.unfamiliar else []
-    return digest(
-        [dataset.classes, content_hash(dataset.train, dataset.test, *unfamiliar, *filter(None, [dataset.validation]))]
-    )
+    wholes = Split(dataset.truth.wholes, dataset.test.labels) if dataset.truth else None
+    others = filter(None, [dataset.validation, wholes])
+    return digest([dataset.classes, content_hash(dataset.train, dataset.test, *unfamiliar, *others)])

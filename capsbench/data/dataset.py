@@ -12,8 +12,14 @@ from capsbench.seeds import stream
 
 
 class Split(NamedTuple):
-    images: Tensor  # uint8 [N, H, W, C], or [N, objects, H, W, C] once composed into scenes
+    """Images are uint8 [N, H, W, C], and capsules float32 [N, I, K]. Composed into scenes, they gain an axis 1."""
+
+    images: Tensor
     labels: Tensor  # int64 [N], or [N, objects]
+
+    @property
+    def is_capsules(self) -> bool:
+        return self.images.is_floating_point()
 
     @classmethod
     def join(cls, parts: Iterable["Split"]) -> "Split":
@@ -40,6 +46,14 @@ class Unfamiliar(NamedTuple):
     matched_accuracy: float | None = None  # they are also scored when validation accuracy first reaches this
 
 
+class Truth(NamedTuple):
+    """For the test scenes of a data set of capsules: the class that each child belongs to, or -1 for none."""
+
+    wholes: Tensor  # int64 [N, I]
+    oracle_labels: Tensor | None = None  # [N, objects] and [N, I], as found by a method that knows how they were made
+    oracle_wholes: Tensor | None = None
+
+
 class Origin(NamedTuple):
     """How a data set was read."""
 
@@ -59,6 +73,7 @@ class Dataset:
     unfamiliar: Unfamiliar | None = None
     validation: Split | None = None  # by default a tenth of `train`
     origin: Origin = field(default_factory=Origin)
+    truth: Truth | None = None
 
 
 def content_hash(*splits: Split) -> str:

@@ -34,6 +34,8 @@ def draw_layout(
 
 def compose(source: Split, layout: Tensor, size: tuple[int, int]) -> Split:
     """Scenes [N, objects, H, W, C], each object in a layer of its own, black beyond its image."""
+    if source.is_capsules:
+        return as_scenes(source.take(layout[:, 0, INDEX]))
     _, height, width, _ = source.images.shape
     down, across = (torch.arange(side, device=layout.device) for side in size)
     rows = (layout[..., TOP, None] + down)[..., :, None]
@@ -47,9 +49,14 @@ def compose(source: Split, layout: Tensor, size: tuple[int, int]) -> Split:
     return Split(windows * inside[..., None], source.labels[layout[..., INDEX]])
 
 
+def as_scenes(split: Split) -> Split:
+    """As they are, in one layer each."""
+    return Split(split.images[:, None], split.labels.reshape(len(split.labels), -1))
+
+
 def to_pixels(scenes: Tensor) -> Tensor:
-    """Layers [N, objects, C, H, W] in [0, 1]. In memory they stay channels-last."""
-    return scenes.movedim(-1, -3) / 255
+    """Layers [N, objects, C, H, W] in [0, 1]. In memory they stay channels-last. Capsules stay as they are."""
+    return scenes if scenes.is_floating_point() else scenes.movedim(-1, -3) / 255
 
 
 def jittered(layers: Tensor, layout: Tensor) -> Tensor:

@@ -10,13 +10,15 @@ from capsbench.data.download import Archive
 class DataSource:
     """A subclass writes `load`. The attributes are read without running the file, so they are written as literals."""
 
+    input: ClassVar[str] = "images"  # or "capsules"
     defaults: ClassVar[dict[str, Any]] = {}  # settings that suit these images, such as {"flip": True}
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # where it departs from a preset
     note: ClassVar[str] = ""  # goes under each table of its accuracy
     image: ClassVar[tuple[int, int] | None] = None  # channels and side, for `bench --dataset`
+    difficulty: ClassVar[dict[str, float]] = {}  # its place on a ladder of data sets, for the figure of that
     column: ClassVar[int] = 99  # a built-in one's place in the tables
 
-    literals = ("defaults", "presets")
+    literals = ("input", "defaults", "presets")
 
     def archives(self, data_dir: Path) -> Sequence[Archive]:
         """What must be fetched and verified before `load`."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capsbench.data.dataset import Dataset, Split, drawn_for_validation
-from capsbench.data.scenes import compose, draw_layout
+from capsbench.data.scenes import as_scenes, compose, draw_layout
 from capsbench.errors import UserError
 from capsbench.seeds import stream
 
@@ -25,10 +25,10 @@ class Splits:
         elif dataset.validation:
             self.train = Split.join([dataset.train, dataset.validation])
         elif validation:
-            is_held = drawn_for_validation(dataset.train.labels)
+            is_held = drawn_for_validation(as_scenes(dataset.train).labels[:, 0])
             self.train, self._held = dataset.train.take(~is_held), dataset.train.take(is_held)
         self.validation_images = len(self._held.labels)
-        _, height, width, self.colours = dataset.train.images.shape
+        _, height, width, self.colours = (*dataset.train.images.shape, 1)[:4]  # capsules count as 1 x I x K
         if crop and (dataset.canvas or crop > min(height, width)):
             raise UserError(f"crop cannot be {crop}: the images are smaller, or are placed on a canvas.")
         self.uncropped = (height, width) if crop else None
@@ -50,7 +50,7 @@ class Splits:
         if self.dataset.unfamiliar is None:
             return self.familiar
         novel = self.dataset.unfamiliar.take(self.test_limit)
-        return self._scenes(novel, "test") if self.uncropped else Split(novel.images[:, None], novel.labels[:, None])
+        return self._scenes(novel, "test") if self.uncropped else as_scenes(novel)
 
     @property
     def test_images(self) -> int:
@@ -61,7 +61,12 @@ class Splits:
 
     @cached_property
     def statistics(self) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and standard deviation over the training images, in [0, 1]."""
+        """Each channel's mean and standard deviation over the training images, in [0, 1].
+
+        Capsules are only scaled, to a root-mean-square length of 1, so that an absent one stays zero.
+        """
+        if self.train.is_capsules:
+            return torch.zeros(1), self.train.images.double().square().sum(2).mean().sqrt().clamp(min=1e-12)[None]
         counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in self.train.images.unbind(3)])
         shares, levels = counts.double() / counts[0].sum(), torch.linspace(0, 1, 256).double()
         mean = shares @ levels
@@ -78,4 +83,4 @@ class Splits:
         return Split.join(compose(source, chunk, self.size) for chunk in layout.split(SCENES_AT_ONCE))
 
 
-split = lru_cache(maxsize=8)(Splits)
+split = lru_cache(maxsize=16)(Splits)

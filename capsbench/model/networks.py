@@ -22,7 +22,7 @@ NETWORK_SETTINGS = network_settings()
 
 
 class Task(NamedTuple):
-    image: tuple[int, int, int]  # C, H, W
+    image: tuple[int, int, int]  # C, H, W; for capsules 1, I, K
     classes: int
 
 
@@ -36,8 +36,9 @@ class Footprint(NamedTuple):
 class Network(PicklesWithSource, nn.Module):
     """Turns images [B, C, H, W] in [0, 1] into `Capsules`. A subclass calls `self.standardise` first."""
 
+    input: ClassVar[str] = "images"  # or "capsules", which come as [B, I, K]
     takes: ClassVar[tuple[str, ...]] = ()  # of NETWORK_SETTINGS
-    literals = ("takes",)
+    literals = ("input", "takes")
 
     def __init__(self, settings: Settings, task: Task) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The three probes that every run ends with, on a fixed subset of the test images, as its record keeps them."""
+"""The probes that every run ends with, on a fixed subset of the test images, as its record keeps them."""
 
 from typing import Any
 
@@ -19,16 +19,16 @@ def gather_evidence(evaluator: Evaluator, test: Split) -> Evidence:
         probe = load_class(Extension("probe", name), Probe)(evaluator, scenes)
         return {strength: probe(strength) for strength in probe.default_strengths()}
 
-    upright, shuffled = measured("shuffle").values()
-    layers = list(measured("couplings").values())
-    return Evidence(
-        images=len(scenes.labels),
-        **upright,
-        shuffled_accuracy=shuffled["accuracy"],
-        shuffled_presence=shuffled["presence"],
-        rotation_accuracy={int(angle): found["accuracy"] for angle, found in measured("rotation").items()},
-        **(_of_routing(layers) if layers else {}),
-    )
+    layers, scores = list(measured("couplings").values()), evaluator.score(scenes)
+    found: dict[str, Any] = {
+        "accuracy": scores.accuracy,
+        "presence": scores.presence.gather(1, scores.labels).mean().item(),
+    }
+    if not scenes.is_capsules:
+        shuffled, turned = measured("shuffle")[4], measured("rotation")
+        found |= {f"shuffled_{name}": value for name, value in shuffled.items()}
+        found["rotation_accuracy"] = {int(angle): own["accuracy"] for angle, own in turned.items()}
+    return Evidence(images=len(scenes.labels), **found, **(_of_routing(layers) if layers else {}))
 
 
 def _of_routing(layers: list[dict[str, Any]]) -> dict[str, Any]:

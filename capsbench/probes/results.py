@@ -36,16 +36,27 @@ class LayerEvidence(Stored):
     saturated: Fraction
 
 
+class Assignment(Stored):
+    """Of the test scenes' real children whose kind belongs to several classes: the share sent to their true whole."""
+
+    by_pass: list[Fraction] | None  # by its largest coupling. None without a router, or if that hides its couplings.
+    chance: Fraction  # by the best guess from a child's kind alone
+    from_classes: Fraction  # by a guess among the classes that are there, and that own its kind
+    oracle: Fraction | None = None
+    oracle_accuracy: Fraction | None = None
+
+
 class Evidence(Stored):
     images: int
     accuracy: Fraction
     presence: float
-    shuffled_accuracy: Fraction
-    shuffled_presence: float
-    rotation_accuracy: dict[int, Fraction]
+    shuffled_accuracy: Fraction | None = None  # this and the next two are for images only
+    shuffled_presence: float | None = None
+    rotation_accuracy: dict[int, Fraction] = {}
     coupling_entropy: list[float] = []
     coupling_variation: list[float] = []
     dead_capsules: Fraction | None = None
     uniform_accuracy: Fraction | None = None
     couplings_seen: bool | None = None  # False if the router hides them; format 1 did not look
     layers: list[LayerEvidence] = []
+    assignment: Assignment | None = None

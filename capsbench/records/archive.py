@@ -1,19 +1,29 @@
 """Finished records, plans and benchmarks as one zip file, to carry to another machine. Weights stay behind."""
 
+import json
 import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from capsbench.errors import UserError
 from capsbench.files import make_writable_folder, remove_drafts, replacing, write_atomically
 from capsbench.records.bench import Bench
 from capsbench.records.plans import Plan
-from capsbench.records.schema import Document, Record, parse
+from capsbench.records.schema import Document, ProbeResult, Record, parse
 
-PATTERNS = ("*/record.json", "*/reconstructions.png", "plans/*.json", "bench/*.json", "checks/*.json")
-MEMBER = re.compile(r"(bench|checks|plans)/\w+\.json|[0-9a-f]{12}/(record\.json|reconstructions\.png)")
+PATTERNS = (
+    "*/record.json",
+    "*/reconstructions.png",
+    "*/probes/*.json",
+    "plans/*.json",
+    "bench/*.json",
+    "checks/*.json",
+)
+MEMBER = re.compile(
+    r"(bench|checks|plans)/\w+\.json|[0-9a-f]{12}/(record\.json|reconstructions\.png|probes/[\w@-]+\.json)"
+)
 MAX_MEMBER_BYTES = 2**24
 
 
@@ -50,7 +60,7 @@ def archived_files(results_dir: Path) -> list[Path]:
 def pack(results_dir: Path, archive: Path) -> None:
     with replacing(archive) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
         for path in archived_files(results_dir):
-            zipped.write(path, path.relative_to(results_dir))
+            zipped.writestr(path.relative_to(results_dir).as_posix(), _portable(path))
 
 
 def merge(archive: Path, results_dir: Path) -> Merged:
@@ -63,6 +73,22 @@ def merge(archive: Path, results_dir: Path) -> Merged:
         remove_drafts(path.parent, path.name)
         write_atomically(path, members[name])
     return Merged([documents[name] for name in new if name in documents], len(documents.keys() - new))
+
+
+def _portable(path: Path) -> bytes:
+    """A record or a plan keeps only the names of the user's files, and not where they were."""
+    if path.name != "record.json" and path.parent.name != "plans":
+        return path.read_bytes()
+
+    def named(fields: dict[str, Any]) -> dict[str, Any]:
+        places: dict[str, Any] = {
+            key: Path(fields[key]).name for key in ("router_path", "data_path") if fields.get(key)
+        }
+        if isinstance(fields.get("paths"), dict):
+            places["paths"] = {kind: Path(place).name for kind, place in fields["paths"].items()}
+        return fields | places
+
+    return json.dumps(json.loads(path.read_bytes(), object_hook=named), indent=1).encode() + b"\n"
 
 
 def _read(archive: Path) -> dict[str, bytes]:
@@ -80,6 +106,8 @@ def _parse(name: str, content: bytes, origin: Path) -> Document:
     folder, where = name.partition("/")[0], f"{name} in {origin}"
     if folder in KINDS:
         return parse(KINDS[folder], content, where)
+    if "/probes/" in name:
+        return parse(ProbeResult, content, where)
     record = parse(Record, content, where)
     if not (record.is_final and folder == record.run_id == record.settings.run_id):
         raise UserError(f"{where} is not the finished run that its name says.")
@@ -88,6 +116,6 @@ def _parse(name: str, content: bytes, origin: Path) -> Document:
 
 def _is_settled(name: str, results_dir: Path) -> bool:
     folder, path = name.partition("/")[0], results_dir / name
-    if folder not in KINDS:
+    if folder not in KINDS and "/probes/" not in name:  # a probe's result names the weights that it is of
         return (results_dir / folder / "record.json").exists()
     return path.exists() and getattr(_parse(name, path.read_bytes(), results_dir), "complete", True)

@@ -64,7 +64,7 @@ def protocol_note(arms: Sequence[Arm]) -> str:
         notes.append(f"{tuning.setting} was chosen for each data set and router, by validation accuracy alone.")
     if len(rates) == 1 and not (tuning and tuning.setting == "lr"):
         notes.append(f"All routers shared one learning rate, {typed(*rates)}.")
-    if arms[0].settings.preset in SMALL_PRESETS:
+    if any(arm.settings.preset in SMALL_PRESETS and arm.settings.input == "images" for arm in arms):
         notes.append("These are small-network results, not the standard protocol.")
     if any(arm.conditions.keys() & {"epochs", "max_steps"} for arm in arms):
         notes.append("Runs that name their epochs or steps do not have their preset's length.")

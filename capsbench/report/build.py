@@ -101,7 +101,8 @@ def _study_tables(study: JudgedStudy, with_probes: bool, benches: Sequence[Bench
     if not any(arm.runs for arm in study.arms):
         return
     tables = [accuracy.accuracy_table(study.arms, supported(study)), verdicts.verdict_table(study)]
-    tables += [verdicts.ranking_table(study), *speed.throughput_tables(study.arms, benches)]
+    tables += [verdicts.ranking_table(study), evidence.assignment_table(study.arms)]
+    tables += speed.throughput_tables(study.arms, benches)
     for probes in probe_groups(study.arms) if with_probes else ():
         name, title = slug(f"probe verdicts {probes.name} {probes.images}"), f"Verdicts under {probes.name}"
         under = verdicts.probe_verdict_table(compare_under(probes, study), study.statement.margin, name, title)

@@ -15,7 +15,7 @@ from capsbench.settings.wording import typed
 COLUMN_INCHES, PANEL_INCHES, LINE_INCHES = 3.3, 1.55, 0.16
 LEAST_INCHES = 1.8
 LEGEND_CHARACTERS = 52  # in one line
-MOST_PANELS = 8  # the tables hold the rest
+MOST_PANELS = 10  # the tables hold the rest
 DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 MARKERS, MOST_MARKERS = "osD^v", 8
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from operator import attrgetter
 from statistics import fmean
 
-from capsbench.probes.results import Evidence, LayerEvidence
+from capsbench.probes.results import Assignment, Evidence, LayerEvidence
+from capsbench.report.accuracy import accuracy
 from capsbench.report.table import BLANK, Entry, Table, by_arm, summary
-from capsbench.verdicts.arms import Arm
+from capsbench.verdicts.arms import Arm, group
 
 
 def routing_table(arms: Sequence[Arm]) -> Table:
@@ -33,6 +34,37 @@ def routing_table(arms: Sequence[Arm]) -> Table:
             "from a release that did not look. Couplings are seen if they go to votes.weighted."
         )
     return table
+
+
+def assignment_table(arms: Sequence[Arm]) -> Table:
+    """For the arms of one study. Each data set has its oracle above the routers, and chance below."""
+
+    def percent(share: float | None) -> Entry:
+        return Entry(BLANK) if share is None else Entry(f"{100 * share:.1f}", 100 * share)
+
+    def by_pass(arm: Arm) -> Entry:
+        means = [100 * fmean(shares) for shares in zip(*(own.by_pass or () for own in assignments(arm)), strict=False)]
+        return Entry(", ".join(f"{mean:.1f}" for mean in means), means[-1], arm=arm) if means else Entry(BLANK)
+
+    rows = []
+    for dataset, own in group(filter(assignments, arms), lambda arm: arm.column).items():
+        known = assignments(own[0])[0]
+        oracle = [[Entry("oracle"), percent(known.oracle_accuracy), percent(known.oracle)]] if known.oracle else []
+        guesses = {"guess from the true classes": known.from_classes, "chance": known.chance}
+        routers = [[Entry(arm.label), accuracy(arm), by_pass(arm)] for arm in own]
+        below = [[Entry(name), Entry(BLANK), percent(share)] for name, share in guesses.items()]
+        rows += [[Entry(dataset), *row] for row in (*oracle, *routers, *below)]
+    note = (
+        "Accuracy: all of a scene's classes are found. Assigned: the share of real parts whose largest coupling is to "
+        "their true whole, among kinds that several classes own. Chance is the best guess from a part's kind alone. "
+        "The row above it guesses among the classes that are in the scene and own that kind, without any pose."
+    )
+    columns = ["Data set", "Router", "Accuracy (%)", "Assigned (%), by pass"]
+    return Table("assignment", "Parts assigned to wholes", columns, rows, 2, [note])
+
+
+def assignments(arm: Arm) -> list[Assignment]:
+    return [evidence.assignment for evidence in evidence_of(arm) if evidence.assignment]
 
 
 def layers_table(arms: Sequence[Arm]) -> Table:
@@ -67,7 +99,12 @@ def shuffle_table(arms: Sequence[Arm]) -> Table:
         "Accuracy (%)": _mean("accuracy"),
         "Shuffled accuracy (%)": _mean("shuffled_accuracy"),
     }
-    table = by_arm("shuffled", "Parts rearranged", [arm for arm in arms if evidence_of(arm)], columns)
+    table = by_arm(
+        "shuffled",
+        "Parts rearranged",
+        [arm for arm in arms if evidence_of(arm) and arm.settings.input == "images"],
+        columns,
+    )
     table.notes = [
         "Each image of the same subset is cut into 4 × 4 patches, and these are shuffled. Presence is the true "
         "class's. A network that checks how parts are arranged should lose both."

@@ -13,16 +13,18 @@ from capsbench.records.tuning import validation_accuracy
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
 from capsbench.report.build import Report, distinct_name, is_probed_first
+from capsbench.report.evidence import assignments
 from capsbench.report.speed import throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
 from capsbench.settings.presets import SMALL_PRESETS
-from capsbench.verdicts.arms import Arm, metrics_of
+from capsbench.settings.wording import typed
+from capsbench.verdicts.arms import Arm, group, metrics_of
 from capsbench.verdicts.probes import ProbeGroup, probe_groups
 from capsbench.verdicts.studies import JudgedStudy
 
 ACCURACY, THROUGHPUT = "Test accuracy (%)", "Training images/s"
-DEPTH = "capsule_layers"
+DEPTH, ORACLE = "capsule_layers", "oracle"
 
 Points = list[tuple[Any, Any]]
 
@@ -62,7 +64,13 @@ def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str,
     """Nothing, if it has no points."""
     layers = [(chart.points, "", ""), *([(chart.below, ", speed", THROUGHPUT)] if chart.below else [])]
     rows = [
-        (arm.dataset + suffix, y_label, arm.label, colours[arm.settings.method], *point)
+        (
+            arm.dataset + suffix,
+            y_label,
+            arm.label,
+            "#000000" if arm.label == ORACLE else colours[arm.settings.method],
+            *point,
+        )
         for points, suffix, y_label in layers
         for arm in arms
         for point in points(arm)
@@ -80,11 +88,41 @@ def _charts(report: Report, study: JudgedStudy) -> Iterator[tuple[Chart, Sequenc
     yield _differences(study), finished
     for axis, varied in ablations(finished).items():
         yield _against(report, axis, varied), [replace(arm, label=label_without(arm, axis, varied)) for arm in varied]
+    yield from _ladders(finished)
     earlier = {arm.key for other in report.studies[: report.studies.index(study)] for arm in other.arms}
     plain = [arm for arm in finished if arm.label == (arm.name or arm.settings.method)] or finished
     if any(arm.key not in earlier for arm in plain):
         probes = probe_groups(finished) if is_probed_first(study, report.studies) else []
         yield from ((chart, plain) for chart in _of_routers(report, plain, probes))
+
+
+def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
+    """Accuracy against each kind of difficulty that the data sets declare, with the oracle where they have one."""
+
+    def points(axis: str, arm: Arm) -> Points:
+        place = (value := _difficulty(arm)[axis]), typed(value)
+        if arm.label == ORACLE:
+            return [(place, 100 * own.oracle_accuracy) for own in assignments(arm)[:1] if own.oracle_accuracy]
+        return [(place, 100 * accuracy) for accuracy in arm.accuracies.values()]
+
+    for axis in dict.fromkeys(name for arm in arms for name in _difficulty(arm)):
+        rungs = group((arm for arm in arms if axis in _difficulty(arm)), lambda arm: arm.dataset)
+        if len(rungs) > 1:
+            shown = [arm for own in rungs.values() for arm in (replace(own[0], label=ORACLE), *own)]
+            caption = f"Test accuracy against {axis}: the mean, and each seed."
+            chart = Chart(
+                f"ladder-{slug(axis)}", caption, drawing.steps, axis.capitalize(), ACCURACY, partial(points, axis)
+            )
+            yield chart, [replace(arm, dataset=next(iter(rungs))) for arm in shown]
+
+
+def _difficulty(arm: Arm) -> dict[str, float]:
+    """A data set whose test scenes are unlike its others is on no ladder."""
+    return (
+        {}
+        if metrics_of(arm.done[0]).familiar_accuracy
+        else arm.settings.extension("dataset").declared("difficulty", {})
+    )
 
 
 def _differences(study: JudgedStudy) -> Chart:
@@ -112,8 +150,12 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
             for angle, value in (record.evidence.rotation_accuracy if record.evidence else {}).items()
         ]
 
-    def under(group: ProbeGroup, record: Record) -> Points:
-        return [(strength, 100 * accuracy) for strength, accuracy in group.curve(record).items()]
+    def assigned(record: Record) -> Points:
+        found = record.evidence and record.evidence.assignment
+        return [(number, 100 * share) for number, share in enumerate((found and found.by_pass) or (), 1)]
+
+    def under(probe: ProbeGroup, record: Record) -> Points:
+        return [(strength, 100 * accuracy) for strength, accuracy in probe.curve(record).items()]
 
     def speeds(machine: str, arm: Arm) -> Points:
         found = throughputs(arm, report.benches).get(machine, {})
@@ -129,12 +171,13 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
         yield Chart(
             f"throughput-{slug(machine)}", caption, drawing.scatter, THROUGHPUT, ACCURACY, partial(speeds, machine)
         )
+    yield curves("assignment", "Parts assigned to their true whole", "Pass", "Assigned (%)", assigned)
     yield curves("loss", "Training loss", "Step", "Training loss", lambda record: record.loss_curve)
     yield curves("validation", "Validation accuracy", "Epoch", "Validation accuracy (%)", validation)
     yield curves("rotation", "Accuracy on rotated test images", "Angle (degrees)", "Accuracy (%)", rotation)
-    for group in probes:
-        name, unit = slug(f"probe {group.name} {group.images}"), group.unit.capitalize()
-        yield curves(name, f"Accuracy under {group.name}", unit, "Accuracy (%)", partial(under, group))
+    for probe in probes:
+        name, unit = slug(f"probe {probe.name} {probe.images}"), probe.unit.capitalize()
+        yield curves(name, f"Accuracy under {probe.name}", unit, "Accuracy (%)", partial(under, probe))
 
 
 def _against(report: Report, names: tuple[str, ...], arms: Sequence[Arm]) -> Chart:

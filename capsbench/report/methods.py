@@ -53,7 +53,8 @@ def _settings(arms: Sequence[Arm]) -> Mapping[str, Any]:
     arm = min(arms, key=lambda arm: (not arm.settings.has_router, len(arm.conditions)))
     apart = (*_NAMED_APART, arm.tuning and arm.tuning.setting)
     has_momentum = "momentum" in arm.settings.extension("optimiser").declared("takes", ())
-    return {name: arm.value_of(name) for name in CHOICES if name not in apart and (has_momentum or name != "momentum")}
+    idle = [name for name in CHOICES if not arm.settings.takes(name)] + ([] if has_momentum else ["momentum"])
+    return {name: arm.value_of(name) for name in CHOICES if name not in (*apart, *idle)}
 
 
 def _tuning(arms: Sequence[Arm]) -> str:

@@ -15,8 +15,20 @@ from capsbench.settings.names import controls
 from capsbench.settings.study import main_routers
 
 # Okabe and Ito's colours, then Tol's: colour-blind readers can tell them apart.
-COLOURS = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288", "#999933", "#661100")
-SPARE_COLOURS = ("#882255", "#44AA99", "#AA4499", "#117733", "#000000")
+COLOURS = (
+    "#555555",
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#D55E00",
+    "#332288",
+    "#999933",
+    "#661100",
+    "#AA4499",
+)
+SPARE_COLOURS = ("#882255", "#44AA99", "#117733", "#DDCC77", "#6699CC")
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
 
 

@@ -15,7 +15,7 @@ LONGEST_SLUG = 120
 METHODS = "methods"
 # The parts of a report that can be asked for, each with how its tables' names start.
 SECTIONS = {
-    "accuracy": ("accuracy", "affine", "reconstruction"),
+    "accuracy": ("accuracy", "assignment", "affine", "reconstruction"),
     "verdicts": ("verdicts",),
     "ranking": ("ranking",),
     "ablations": ("ablation", "decoder", "iterations"),

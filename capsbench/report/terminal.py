@@ -35,10 +35,13 @@ def answer_lines(report: Report) -> list[str]:
 
 
 def _study_lines(study: JudgedStudy, report: Report) -> list[str]:
-    own = [table for table in report.tables if table.name.startswith("accuracy") and table.title.endswith(study.title)]
-    if not own:
+    own = {t.name.partition("-")[0]: t for t in reversed(report.tables) if t.title.endswith(study.title)}
+    if "accuracy" not in own:
         return []
-    lines = [*wrapped(study.statement.question), *_table_lines(_with_n_in_header(own[0]))]
+    table = own["accuracy"]
+    if "assignment" in own and len(table.columns) == 2:  # on one data set, that holds the accuracies too
+        table = own["assignment"]
+    lines = [*wrapped(study.statement.question), *_table_lines(_with_n_in_header(table))]
     for lead, sentences in answers(study, report.benches).items():
         lines += ["", *wrapped(lead, "", "    "), *(line for text in sentences for line in wrapped(text, "  ", "    "))]
     if any(comparison.verdict for comparison in study.comparisons):

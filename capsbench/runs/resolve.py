@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from capsbench.data.arrays import is_capsules_file
 from capsbench.errors import UserError, invalid
 from capsbench.extensions.finding import Extension, builtin, find, noun
 from capsbench.extensions.loading import is_trusted, load_class
@@ -16,10 +17,11 @@ from capsbench.routing.registry import check_options, lacking_options, router_cl
 from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices, router_options
 from capsbench.settings.definition import EXTENSIBLE, Settings
-from capsbench.settings.names import find_dataset
+from capsbench.settings.names import FoundData, find_dataset
 from capsbench.settings.presets import preset_values
 from capsbench.training.optimiser import Optimiser
 
+IMAGE_SETTINGS = ("image_size", "shift", "flip", "jitter", "crop")
 # Each kind's base class, and the settings that mean something only if the one chosen takes them.
 PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "model": (Network, NETWORK_SETTINGS),
@@ -40,8 +42,13 @@ def resolve(choices: Choices, bf16: bool = False) -> Settings:
 def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, dict[str, str]]:
     """The settings without the choices that do not apply, and for each of those a message."""
     data, preset_name = find_dataset(choices.get("dataset", "mnist")), choices.get("preset", "standard")
-    preset = preset_values(preset_name, data.extension)
+    holds = _input_of(data)
+    preset: Choices = preset_values(preset_name, data.extension, holds) | {"input": holds}
     extensions, defaults, reasons = _parts(preset | choices)
+    if (takes := extensions[0].declared("input", "images")) != holds:
+        raise UserError(f"The {extensions[0].title} takes {takes}, and {data.name} holds {holds}.")
+    if holds == "capsules":
+        reasons |= dict.fromkeys(IMAGE_SETTINGS, f"{data.name} holds capsules")
     if (preset | choices)["recon_weight"] == 0:
         reasons.setdefault("decoder", "a reconstruction weight of 0 leaves no decoder")
     if (preset | choices)["capsule_layers"] == 1:
@@ -66,6 +73,8 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
         values["hidden_types"] = None
     if "precision" not in chosen and values["path"] == "tuned" and bf16:
         values["precision"] = "bf16"
+    if holds == "capsules" and values["standardise"] == "image":
+        raise UserError("Capsules cannot be standardised by image. Use --standardise dataset or none.")
     if values["path"] == "plain" and values["precision"] != "float32":
         raise UserError("The plain path is float32. For bf16, use the tuned path.")
     if "router" not in reasons:
@@ -110,6 +119,12 @@ def with_present_code(settings: Settings) -> Settings:
         if source is None and name in builtin(kind) and (kind != "router" or settings.has_router):
             settings = settings.with_extension(find(kind, name))
     return settings.model_copy(update={"protocol_version": definition.PROTOCOL_VERSION})
+
+
+def _input_of(data: FoundData) -> str:
+    if data.extension:
+        return data.extension.declared("input", "images")
+    return "capsules" if is_capsules_file(Path(str(data.path))) else "images"
 
 
 def _parts(values: Choices) -> tuple[list[Extension], Choices, dict[str, str]]:

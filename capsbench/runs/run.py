@@ -23,6 +23,7 @@ from capsbench.kernels.backends import cpu_backend, notice_if_not_built
 from capsbench.kernels.guard import has_bf16
 from capsbench.model.flops import measure_flops
 from capsbench.model.networks import count_parameters
+from capsbench.probes.assignment import score_assignment
 from capsbench.probes.evidence import gather_evidence
 from capsbench.records.folders import RunFolder
 from capsbench.records.schema import FORMAT_VERSION, Data, Execution, Metrics, Record
@@ -161,7 +162,7 @@ def _describe(record: Record, splits: Splits, device: torch.device, is_shared: b
         image=task_of(splits).image,
         classes=list(dataset.classes),
         uncropped=splits.uncropped,
-        objects=dataset.objects,
+        objects=max(dataset.objects, dataset.train.labels[0].numel()),
         train_images=len(splits.train.labels),
         test_copies=dataset.origin.copies,
         pixel_scale=dataset.origin.scale,
@@ -240,6 +241,8 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
         flops=measure_flops(record.settings, task_of(splits)),
     )
     record.metrics, record.evidence = metrics, gather_evidence(evaluator, splits.familiar)
+    if truth := splits.dataset.truth:
+        record.evidence.assignment = score_assignment(evaluator, splits.test, truth, classes)
     assert record.data
     record.data.test_images, record.data.test_counts = len(test.labels), counts.tolist()
     # Distorted or overlapped copies of one digit are not independent trials.

@@ -84,6 +84,7 @@ class Settings(BaseModel):
     router_path: str | None = None
     sources: dict[str, str] = {}  # the same for the other kinds of extension
     paths: dict[str, str] = {}
+    input: Literal["images", "capsules"] = "images"  # what the data set holds
     data_hash: str = ""
     data_path: str | None = None
     protocol_version: int = 1  # of the code that computes the run

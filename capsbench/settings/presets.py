@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from capsbench.errors import UserError
 from capsbench.extensions.finding import Extension
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, Settings
 
@@ -34,25 +35,27 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "options": {"class_bias": True, "weight_std": 0.1},
     },
 }
+# For data that is capsules already, the presets differ only in length.
+_CAPSULES: dict[str, Any] = {"model": "routed", "lr": 0.02, "epochs": None, "shift": 0, "standardise": "dataset"}
+_CAPSULE_STEPS = {"quick": 600, "small": 3000, "standard": 3000}
 
 _DEFAULTS: dict[str, Any] = {name: field.default for name, field in CHOICES.items()} | {"options": {}}
 _NOT_PROTOCOL = {"router", "dataset", "preset", "seed"}
 
 
-def preset_values(preset: str, dataset: Extension | None) -> dict[str, Any]:
+def preset_values(preset: str, dataset: Extension | None, input: str = "images") -> dict[str, Any]:
     """A data set has defaults of its own, and may depart from a preset."""
-    if dataset is None:
-        return _DEFAULTS | _PRESETS[preset]
-    return (
-        _DEFAULTS
-        | dataset.declared("defaults", {})
-        | _PRESETS[preset]
-        | dataset.declared("presets", {}).get(preset, {})
-    )
+    defaults = dataset.declared("defaults", {}) if dataset else {}
+    departing = dataset.declared("presets", {}) if dataset else {}
+    if input == "images":
+        return _DEFAULTS | defaults | _PRESETS[preset] | departing.get(preset, {})
+    if preset not in _CAPSULE_STEPS:
+        raise UserError(f"The {preset} preset is for images. For capsules, choose from: {', '.join(_CAPSULE_STEPS)}.")
+    return _DEFAULTS | _CAPSULES | {"max_steps": _CAPSULE_STEPS[preset]} | defaults | departing.get(preset, {})
 
 
 def preset_of(settings: Settings) -> dict[str, Any]:
-    return preset_values(settings.preset, settings.extension("dataset"))
+    return preset_values(settings.preset, settings.extension("dataset"), settings.input)
 
 
 def departures(settings: Settings) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import capsbench
-from capsbench.data.catalog import pinned_hash
+from capsbench.data.catalog import data_hash
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import read_results
 from capsbench.report.formats import FORMATS
@@ -44,7 +44,7 @@ def test_the_published_records_are_whole_and_on_the_real_data():
     assert results.records and not results.problems
     for record in results.records:
         assert record.is_final and record.run_id == record.settings.run_id == results.folders[record.run_id].path.name
-        assert record.settings.data_hash == pinned_hash(record.settings, Path())
+        assert record.settings.data_hash == data_hash(record.settings, Path())
 
 
 def test_the_figures_in_the_docs_are_those_of_the_published_records():

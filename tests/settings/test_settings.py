@@ -49,7 +49,17 @@ def test_epochs_replace_a_presets_steps_and_max_steps_caps_them():
 
 def test_the_shipped_studies():
     sizes = {"affine": 80, "depth": 36, "iterations": 135, "learning-rate": 48, "main": 80, "main-offline": 80}
-    sizes |= {"small": 72, "full": 66, "small-controls": 40, "small-reconstruction": 40, "small-starting-weights": 9}
+    sizes |= {
+        "small": 72,
+        "full": 66,
+        "ladder": 450,
+        "passes": 80,
+        "small-multimnist": 15,
+        "small-shared-weights": 27,
+        "small-controls": 40,
+        "small-reconstruction": 40,
+        "small-starting-weights": 9,
+    }
     assert {name: len(cells(name)) for name in shipped_studies()} == sizes | {"reconstruction": 80, "table1": 12}
 
 

@@ -19,7 +19,7 @@ STORED_VOTES = 2**23  # at a time
 
 
 class Couplings(Probe):
-    unit, limits = "routed layer", (1, 8)
+    unit, limits, takes_capsules = "routed layer", (1, 8), True
 
     def default_strengths(self) -> range:
         return range(1, len(routers_in(self.network)) + 1)

@@ -1,0 +1,195 @@
+"""Scenes whose parts have known wholes, and any other data that is capsules."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from capsbench.variants.datasets import parts
+from scipy.stats import ks_2samp
+from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
+from sklearn.neural_network import MLPClassifier
+
+import capsbench
+from capsbench import Capsules, Router, Truth, UserError, squash
+from capsbench.data.catalog import data_hash
+from capsbench.data.scenes import as_scenes
+from capsbench.model.networks import Task, build_network, count_parameters
+from capsbench.probes.assignment import score_assignment
+from capsbench.report.figures import draw_figures
+from capsbench.runs.resolve import resolve
+from capsbench.training.evaluation import Evaluator
+
+from helpers import CPU, ROUTERS, fake_record, load, report_of, seeds, tables_of
+
+WORLD = parts.make_world()
+TASK = Task((1, 24, 4), 12)
+
+
+def scenes(count, seed=1, **changes):
+    return parts.draw(WORLD, count, seed, **parts.Parts.difficulty | changes)
+
+
+def share_found(scores, labels):
+    return (np.sort((-scores).argsort(1)[:, : labels.shape[1]]) == np.sort(labels)).all(1).mean()
+
+
+def run(**keywords):
+    return capsbench.train(**{"dataset": "parts", "max_steps": 5, "test_limit": 200, "mlflow": False} | keywords)
+
+
+def test_every_machine_makes_the_same_scenes():
+    assert data_hash(resolve({"dataset": "parts"}), Path())[:12] == "6c24a000f621"
+    assert (WORLD.owns.sum(0) == 4).all() and (WORLD.owns.sum(1) == 8).all()
+
+
+def test_the_real_parts_of_an_object_vote_for_one_pose_and_the_oracle_finds_them():
+    exact = scenes(200, noise=0, objects=1)
+    turn = exact.turn / WORLD.turn[exact.labels[:, 0]]
+    place = (exact.place - turn * WORLD.offset[exact.labels[:, 0]])[exact.wholes >= 0].reshape(200, 8)
+    assert place.std(1).max() < 1e-9 < place[:, 0].std()
+    guesses, wholes = parts.oracle(WORLD, noisy := scenes(1000), 0.05)
+    assert (np.sort(guesses) == np.sort(noisy.labels)).all(1).mean() > 0.98
+    assert (wholes == noisy.wholes)[noisy.wholes >= 0].mean() > 0.99
+    assert (scenes(1000, clutter=0.4).wholes >= 0).mean() == pytest.approx(0.6 * (noisy.wholes >= 0).mean(), abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("seen", "least", "most"),
+    [
+        (lambda s: np.hstack([abs(s.turn), abs(s.place)]), 0, 0.35),
+        (lambda s: np.hstack([s.place.real, s.place.imag]), 0, 0.4),
+        (lambda s: s.as_split().images.flatten(1).numpy(), 0.65, 1),
+    ],
+    ids=["lengths", "position", "all, so that the learner can learn"],
+)
+def test_the_labels_cannot_be_had_by_a_shortcut(seen, least, most):
+    train, test = scenes(15_000), scenes(1000, seed=2)
+    learner = MLPClassifier(128, learning_rate_init=0.01, max_iter=12, random_state=0)
+    learner.fit(seen(train).astype(np.float32), np.eye(12)[train.labels].sum(1))
+    assert least <= share_found(learner.predict_proba(seen(test)), test.labels) <= most
+
+
+def test_every_kind_is_present_in_every_scene_and_clutter_looks_like_any_other_part():
+    made = scenes(4000)
+    assert (abs(made.turn) > 0.2).all()
+    for numbers in (abs(made.turn), abs(made.place), np.angle(made.place / made.turn)):
+        assert all(
+            ks_2samp(own[real], own[~real]).pvalue > 1e-4
+            for own, real in zip(numbers.T, made.wholes.T >= 0, strict=True)
+        )
+
+
+def test_nearness_does_not_group_the_parts():
+    test, agreement = scenes(60), []
+    for place, wholes in zip(test.place, test.wholes, strict=True):
+        points = np.stack([place.real, place.imag], 1)[wholes >= 0]
+        agreement.append(
+            adjusted_rand_score(wholes[wholes >= 0], KMeans(3, n_init=1, random_state=0).fit_predict(points))
+        )
+    assert np.mean(agreement) < 0.45
+
+
+def test_a_run_is_scored_pass_by_pass_between_chance_and_the_oracle(cli):
+    flags = ["--router", "em", "--dataset", "parts", "--max-steps", 150, "--test-limit", 500, "--no-mlflow"]
+    assert "parts assigned, by pass: 8.3%" in cli("run", *flags).out
+    record = capsbench.Record(**json.loads(cli("run", *flags, "--json").out))
+    found = record.evidence.assignment
+    assert found.by_pass[0] == pytest.approx(1 / 12) and found.chance < found.by_pass[-1] < found.oracle
+    assert 0.25 < found.chance < 0.27 < found.from_classes < 0.86 and found.oracle_accuracy > 0.98
+    rows = next(rows for name, rows in tables_of([record]).items() if name.startswith("assignment"))
+    assert [row[1] for row in rows] == ["oracle", "em", "guess from the true classes", "chance"]
+    assert "oracle" in cli("report").out and "it is for images" in cli("evaluate", "--no-mlflow", code=1).err
+    assert capsbench.load(record.run_id)(scenes(5).as_split().images).presence.shape == (5, 12)
+    cli("sync"), cli("inspect", record.run_id), cli("evaluate", "--probe", "couplings", "--no-mlflow")
+
+
+class Told(Router):
+    """It sends each child to the class that the child's first number names."""
+
+    def route(self, votes):
+        c = torch.nn.functional.one_hot(votes.u[..., 0].round().long(), self.shape.parents)
+        return Capsules.from_pose(squash(votes.weighted(c.float())))
+
+
+def test_the_score_by_hand():
+    wholes = torch.tensor(
+        [[0, 1, 2], [1, 1, -1], [0, 0, 2], [0, 1, 2]]
+    )  # the last kind has one whole, and is not scored
+    told, labels = (
+        torch.tensor([[0, 1, 0], [1, 0, 0], [2, 0, 0], [0, 1, 0]]),
+        torch.tensor([[0, 1], [1, 2], [0, 2], [0, 1]]),
+    )
+    network = build_network(resolve({"dataset": "parts"}), Task((1, 3, 1), 3))
+    network.router = capsbench.make_router(Told, 3, 3, 1, 8)
+    test = as_scenes(capsbench.Split(told[..., None].float(), labels))
+    found = score_assignment(Evaluator(network, CPU), test, Truth(wholes), 3)
+    assert (found.by_pass, found.chance, found.from_classes, found.oracle) == ([6 / 8], 6 / 8, 6 / 8, None)
+
+
+@pytest.mark.parametrize("choices", [*({"router": name} for name in ROUTERS), {"model": "mlp"}], ids=str)
+def test_every_router_and_the_control_take_capsules_and_are_of_a_size(choices):
+    network = build_network(resolve({"dataset": "parts"} | choices), TASK)
+    assert network(scenes(7).as_split().images).presence.shape == (7, 12)
+    assert count_parameters(network) == pytest.approx(24 * 4 * 12 * 8, rel=0.13)
+
+
+def test_a_rung_may_test_on_more_objects_than_it_trained_on(monkeypatch):
+    monkeypatch.setattr(parts, "SCENES", dict.fromkeys(parts.SCENES, 300))
+    record = run(dataset="parts-more-objects", data_dir="small")
+    assert (record.data.objects, sum(record.data.test_counts)) == (2, 4 * 200) and record.metrics.familiar_accuracy >= 0
+    turned = load("parts-wider-turns", Path("small"))
+    assert not torch.equal(turned.unfamiliar.take(None).images, turned.test.images)
+
+
+def test_the_ladder_is_drawn_against_each_difficulty():
+    made = [r for name in ("parts", "parts-objects-4", "parts-noise-10") for r in seeds(0.9, dataset=name)]
+    drawn = {name: figure for name, _, figure in draw_figures(report_of(made)) if name.startswith("ladder")}
+    assert list(drawn) == ["ladder-objects-standard", "ladder-noise-standard"]
+    assert [label.get_text() for label in drawn["ladder-objects-standard"].axes[0].get_xticklabels()] == ["3", "4"]
+    assert fake_record(dataset="parts", preset="small").run_id == fake_record(dataset="parts").run_id
+
+
+def own_arrays():
+    made, names = scenes(100), np.array([*"abcdefghijkl", "nothing"])
+    return {
+        "capsules": 300 * made.as_split().images.numpy(),
+        "labels": names[made.labels],
+        "wholes": names[made.wholes],
+    }
+
+
+def test_a_users_own_capsules_come_as_a_file_or_a_dict_at_any_scale(cli):
+    np.savez("keypoints.npz", **(arrays := own_arrays()))
+    assert "24 capsules of 4 numbers, and 3 labels" in cli("data", "keypoints.npz").out
+    record = run(dataset="keypoints.npz")
+    assert record.run_id == run(dataset=arrays).run_id and record.evidence.assignment.by_pass
+    smaller = run(dataset=arrays | {"capsules": arrays["capsules"] / 300})
+    assert dict(smaller.loss_curve) == pytest.approx(dict(record.loss_curve), rel=1e-3)
+    columns = (arrays["labels"][..., None] == np.array(list("abcdefghijkl"))).any(1)
+    assert run(dataset={"capsules": arrays["capsules"], "y": columns}).data.objects == 3
+    assert run(dataset={"capsules": arrays["capsules"], "y": np.arange(100) % 2}).evidence.assignment is None
+
+
+@pytest.mark.parametrize(
+    ("change", "keywords", "message"),
+    [
+        ({"capsules": np.zeros((100, 96))}, {}, "scenes x capsules x dimensions"),
+        ({"capsules": np.full((100, 24, 4), np.nan)}, {}, "zeros for a capsule that is absent"),
+        ({"labels": np.tri(100, 12)}, {}, "1 to 12 labels"),
+        ({"labels": np.full((100, 2), 7)}, {}, "twice"),
+        ({"labels": np.arange(99)}, {}, "each of the 100 scenes"),
+        ({"wholes": np.zeros(100)}, {}, "100 x 24"),
+        ({}, {"flip": True}, "flip does not apply"),
+        ({}, {"channels": 8}, "takes no channels"),
+        ({}, {"model": "cnn"}, "takes images"),
+        ({}, {"preset": "paper"}, "is for images"),
+        ({}, {"dataset": "digits", "model": "mlp"}, "takes capsules"),
+    ],
+)
+def test_what_is_wrong_with_capsules_is_named(change, keywords, message):
+    with pytest.raises(UserError, match=message):
+        run(**{"dataset": own_arrays() | change} | keywords)

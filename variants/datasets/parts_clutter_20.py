@@ -1,0 +1,9 @@
+"""`parts`, with a fifth of the real parts replaced by clutter."""
+
+from capsbench.variants.datasets.parts import Parts
+
+
+class SomeClutter(Parts):
+    input = "capsules"
+    difficulty = {"clutter": 0.2}
+    column = 24

@@ -1,0 +1,9 @@
+"""`parts`, with two fifths of the real parts replaced by clutter."""
+
+from capsbench.variants.datasets.parts import Parts
+
+
+class MuchClutter(Parts):
+    input = "capsules"
+    difficulty = {"clutter": 0.4}
+    column = 25

@@ -1,0 +1,10 @@
+"""`parts`, trained on two objects and tested on four."""
+
+from capsbench.variants.datasets.parts import Parts
+
+
+class MoreObjects(Parts):
+    input = "capsules"
+    difficulty = {"objects": 2}
+    tested_on = {"objects": 4}
+    column = 28

@@ -1,0 +1,9 @@
+"""`parts`, with twice the noise."""
+
+from capsbench.variants.datasets.parts import Parts
+
+
+class SomeNoise(Parts):
+    input = "capsules"
+    difficulty = {"noise": 0.1}
+    column = 26

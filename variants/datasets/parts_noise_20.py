@@ -1,0 +1,9 @@
+"""`parts`, with four times the noise."""
+
+from capsbench.variants.datasets.parts import Parts
+
+
+class MuchNoise(Parts):
+    input = "capsules"
+    difficulty = {"noise": 0.2}
+    column = 27
