@@ -18,7 +18,8 @@ from capsbench.routing.router import Router, Shape, collecting_extras, squash
 from capsbench.routing.votes import Votes
 from capsbench.settings.definition import Settings
 
-SHAPE = Shape(children=14, parents=5, in_dim=8, out_dim=16, types=2)  # all sizes differ, so axes can be told apart
+# All sizes differ, so that axes can be told apart.
+SHAPE = Shape(children=24, parents=5, in_dim=8, out_dim=16, types=2, grid=(3, 4))
 OVERFITTING_STEPS = 600
 
 
@@ -65,12 +66,16 @@ def run_checks(reference: str, options: dict[str, Any]) -> Iterator[Outcome]:
         except Fault as fault:
             yield Outcome(title, "FAIL", str(fault))
         except Exception as error:
-            yield Outcome(title, "FAIL", f"It raised {describe(error)}")
+            advice = (
+                " If it needs a grid, set needs_grid = True." if check is shapes and "'NoneType'" in str(error) else ""
+            )
+            yield Outcome(title, "FAIL", f"It raised {describe(error)}{advice}")
 
 
 def shapes(subject: Subject) -> None:
     """Shapes, for a batch of one and for any number of children and classes"""
-    for batch, shape in ((1, SHAPE), (3, SHAPE), (2, Shape(33, 26, 8, 16))):
+    other = Shape(33, 26, 8, 16, grid=(11, 3) if router_class(subject.file).needs_grid else None)
+    for batch, shape in ((1, SHAPE), (3, SHAPE), (2, other)):
         pose, presence = subject.fresh(shape)(_children(batch, shape))
         if (pose.shape, presence.shape) != ((batch, shape.parents, 16), (batch, shape.parents)):
             raise Fault(
@@ -101,7 +106,10 @@ def batch_independence(subject: Subject) -> None:
 
 def finite(subject: Subject) -> None:
     """Values and gradients are finite for zero input and for identical votes"""
-    for case, u in (("zero input", 0 * _children(2)), ("identical votes", _children(2)[:, :1].expand(-1, 14, -1))):
+    for case, u in (
+        ("zero input", 0 * _children(2)),
+        ("identical votes", _children(2)[:, :1].expand(-1, SHAPE.children, -1)),
+    ):
         router = subject.fresh()
         router.weight.data[:] = router.weight.data[0].clone()
         if not all(tensor.isfinite().all() for tensor in _outputs_and_gradients(router, u)):
@@ -112,7 +120,9 @@ def gradients(subject: Subject) -> None:
     """Gradients match finite differences in float64"""
     if subject.options.get("detach"):
         raise NotApplicable("The couplings are detached on purpose.")
-    router = subject.perturbed(Shape(4, 3, 8, 16, 2)).double()  # small, since a failure is redone number by number
+    router = subject.perturbed(
+        Shape(4, 3, 8, 16, 2, (1, 2))
+    ).double()  # small, since a failure is redone number by number
     names, parameters = zip(*router.named_parameters(), strict=True)
 
     def route(u: Tensor, *values: Tensor) -> tuple[Tensor, ...]:

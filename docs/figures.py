@@ -22,7 +22,6 @@ from capsbench.verdicts.studies import JudgedStudy
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-TUNED = "small, tuned"
 ROUTERS = ("none", "attention", "dynamic", "em")
 VERDICT = ("Seeds", "Difference", "95% interval", "Verdict")
 COUPLINGS = ("Entropy by pass", "Accuracy (%)", "Forced uniform (%)")
@@ -60,17 +59,18 @@ def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str
     return "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
 
 
-def report_rows(name: str, protocol: str | None, routers: Collection[str]) -> list[dict[str, str]]:
-    """The rows of one of the report's tables, or those of one protocol or some routers."""
-    (table,) = (table for table in report().tables if table.name == name)
-    rows = [{column: entry.text for column, entry in zip(table.columns, row, strict=True)} for row in table.rows]
-    rows = [row for row in rows if protocol in (None, row.get("Protocol"))]
+def report_rows(study: str, kind: str, routers: Collection[str] = ()) -> list[dict[str, str]]:
+    """The rows of a study's table of some kind, or those of some routers."""
+    own = [t for t in report().tables if t.name.startswith(kind) and (t.study.name if t.study else "") == study]
+    table = min(own, key=lambda table: len(table.name))
+    columns = [column.removesuffix(" or control") for column in table.columns]
+    rows = [{column: entry.text for column, entry in zip(columns, row, strict=True)} for row in table.rows]
     return [row for row in rows if not routers or row["Router"] in routers]
 
 
-def report_table(name: str, *columns: str, protocol: str | None = None, routers: Collection[str] = ()) -> str:
+def report_table(study: str, kind: str, *columns: str, routers: Collection[str] = ()) -> str:
     """Those rows as Markdown, with all their columns or some."""
-    rows = report_rows(name, protocol, routers)
+    rows = report_rows(study, kind, routers)
     shown = columns or rows[0].keys()
     return markdown(shown, (map(row.get, shown) for row in rows))
 
@@ -108,7 +108,7 @@ def standard_steps() -> dict[tuple[str, str], Measurement]:
 
 @figure
 def accuracy() -> str:
-    return report_table("accuracy-small-tuned", routers=ROUTERS)
+    return report_table("small", "accuracy", routers=ROUTERS)
 
 
 @figure
@@ -128,37 +128,37 @@ def ranking() -> str:
 
 @figure
 def conclusions() -> str:
-    return report_table("conclusions", "Conclusion", "Study", "Authors' gap", "Ours", "Verdict")
+    return report_table("", "conclusions", "Conclusion", "Study", "Authors' gap", "Ours", "Verdict")
 
 
 @figure
 def affine() -> str:
-    return report_table("affine", "Router", "Familiar, at the end", "Affine, at the end", protocol=TUNED)
+    return report_table("small", "affine", "Router", "Familiar, at the end", "Affine, at the end")
 
 
 @figure
 def decoder() -> str:
-    return report_table("verdicts-small-tuned-small-reconstruction", "Router", *VERDICT)
+    return report_table("small-reconstruction", "verdicts", "Router", *VERDICT)
 
 
 @figure
 def tuning() -> str:
-    return report_table("tuning-small")
+    return report_table("", "tuning-small")
 
 
 @figure
 def couplings() -> str:
-    return report_table("routing", "Data set", "Router", *COUPLINGS, protocol=TUNED, routers=ROUTERS)
+    return report_table("small", "routing", "Data set", "Router", *COUPLINGS)
 
 
 @figure
 def starting_weights() -> str:
-    return report_table("routing", "Router", *COUPLINGS, protocol="small")
+    return report_table("small-starting-weights", "routing", "Router", *COUPLINGS)
 
 
 @figure
 def depth_accuracy() -> str:
-    return report_table("ablation-capsule-layers", "Router", "1", "2", "4")
+    return report_table("depth", "ablation-capsule-layers", "Router", "1", "2", "4")
 
 
 @figure
@@ -171,9 +171,8 @@ def depth_layers() -> str:
     by_layer = "Entropy", "Saturated (%)", "Forced uniform (%)"
 
     def row(depth: int, router: str) -> list[object]:
-        protocol = f"small (capsule_layers={depth}), tuned"
-        (network,) = report_rows("routing", protocol, [router])
-        layers = report_rows("layers", protocol, [router])
+        label = [f"{router} (capsule_layers={depth})"]
+        (network,), layers = report_rows("depth", "routing", label), report_rows("depth", "layers", label)
         listed = (", ".join(layer[column] for layer in layers) for column in by_layer)
         return [depth, router, network["Accuracy (%)"], *listed]
 
@@ -183,7 +182,7 @@ def depth_layers() -> str:
 
 @figure
 def strongest_attack() -> str:
-    return report_table("probe-strongest-attack-1000-small-tuned")
+    return report_table("small", "probe-strongest-attack")
 
 
 @figure

@@ -1,4 +1,4 @@
-"""Probes and pictures of finished runs."""
+"""Probes of finished runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +13,10 @@ from capsbench.data.catalog import forget_own_data
 from capsbench.errors import NotApplicable, UserError, describe
 from capsbench.extensions.finding import Extension, find
 from capsbench.extensions.loading import load_class
-from capsbench.files import make_writable_folder
 from capsbench.probes.probe import Probe
 from capsbench.probes.results import Point, probe_version
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, NO_RUNS, RunFolder, find_run, read_runs
 from capsbench.records.schema import ProbeResult, Record
-from capsbench.report.style import house_style
 from capsbench.runs.classes import from_class
 from capsbench.runs.environment import environment
 from capsbench.runs.prepare import prepare
@@ -79,30 +77,6 @@ def evaluate(
     if not wanted:
         raise UserError("No probe applies to these runs.")
     return probes_frame(wanted)
-
-
-def inspect(
-    run: str | Path,
-    results_dir: str | Path = DEFAULT_RESULTS_DIR,
-    *,
-    out: Path | None = None,
-    data_dir: str | Path | None = None,
-    dataset: Path | None = None,
-    device: object = None,
-    trust_source: bool = False,
-) -> list[Path]:
-    """Draw reconstructions, poses, couplings and confusion, as far as the network has them."""
-    from capsbench.probes.pictures import draw
-
-    (folder, record), found = find_run(run, Path(results_dir)), find_device(device)
-    with configured(found), house_style():
-        model, out = TrainedModel(folder, record, trust_source), out or folder.path / "inspect"
-        splits = prepare(own_settings(record, trust_source, dataset), data_folder(data_dir))
-        make_writable_folder(out)
-        figures = draw(Evaluator(model.network.to(found), found), splits.test, model.classes, record.title)
-        for name, figure in figures.items():
-            figure.savefig(out / f"{name}.png")
-    return [out / f"{name}.png" for name in figures]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from capsbench.api.results import read_folder
@@ -12,7 +13,8 @@ from capsbench.records.folders import NO_RUNS
 from capsbench.stop import Stop, Stopped
 from capsbench.tracking.mirror import Mirror
 from capsbench.tracking.store import server_uri
-from capsbench.tracking.ui import HOST, require_free, runs_link, serving
+from capsbench.tracking.ui import own_link, require_free, runs_link, serving
+from capsbench.tracking.view import SavedView, saved_views
 
 
 def sync(results_dir: Path) -> Mirror:
@@ -27,15 +29,24 @@ def sync(results_dir: Path) -> Mirror:
 
 
 def serve(results_dir: Path, port: int, show_link: Callable[[str], None]) -> None:
-    """Until Ctrl-C. A team's server needs only its link."""
+    """Until Ctrl-C. A team's server needs only its links: to all runs, and to each study."""
+
+    def show_links(link: Callable[[str, SavedView], str]) -> None:
+        first, *others = views
+        show_link(link(experiment_id, first))
+        for view in others:
+            show_link(f"{link(experiment_id, view)}  {view.name}")
+
     uri = server_uri()
-    if uri and uri.startswith("http"):
-        return show_link(runs_link(uri, sync(results_dir).experiment_id))
-    require_free(port)
-    experiment_id = sync(results_dir).experiment_id
+    if not (is_remote := uri and uri.startswith("http")):
+        require_free(port)
+    mirror = sync(results_dir)
+    experiment_id, views = mirror.experiment_id, saved_views(mirror.plans)
+    if is_remote:
+        return show_links(partial(runs_link, str(uri)))
     say("Starting MLflow. Ctrl-C ends it.")
     with suppress(Stopped), Stop().on_signals() as stop, serving(results_dir, uri, port, stop.check) as server:
-        show_link(runs_link(f"http://{HOST}:{port}", experiment_id))
+        show_links(partial(own_link, port))
         while server.poll() is None:
             time.sleep(0.3)
             stop.check()

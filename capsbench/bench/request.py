@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,14 @@ SWEEPS = {"batch": (128, 32, 512), "image_size": (28, 32, 40), "classes": (10, 1
 class Request:
     routers: Sequence[str]
     choices: Choices  # the preset, and the routers' options
-    paths: Sequence[str]
-    axes: Mapping[str, Sequence[int]]  # by the fields of Size. The first value of each is the base size.
-    sweep: bool | None  # the other axes too; by default on CUDA
-    datasets: Sequence[str]
-    pass_sizes: Sequence[tuple[int, ...]]
-    peers: Sequence[Path]
-    rounds: int
-    startup: bool
+    paths: Sequence[str] = ("tuned",)
+    axes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the fields of Size, the base value first
+    sweep: bool | None = False  # the other axes too; with None, on CUDA
+    datasets: Sequence[str] = ()
+    pass_sizes: Sequence[tuple[int, ...]] = ()
+    peers: Sequence[Path] = ()
+    rounds: int = ROUNDS
+    startup: bool = False
 
 
 def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -> Bench:
@@ -90,7 +90,7 @@ def _shape_of(reference: str) -> dict[str, Any]:
 def _command(request: Request, axes: Mapping[str, Sequence[int]], shapes: Sequence[dict[str, Any]]) -> str:
     lists: dict[str, Sequence[object]] = {
         "preset": [request.choices["preset"]],
-        "router": request.routers,
+        "router": [Path(router).name for router in request.routers],
         "path": request.paths,
         "batch_size": axes["batch"],
         "image_size": axes.get("image_size", ()),
@@ -102,5 +102,5 @@ def _command(request: Request, axes: Mapping[str, Sequence[int]], shapes: Sequen
     words = flags_for({name: ",".join(map(str, values)) for name, values in lists.items() if values})
     words += [word for file in request.peers for word in ("--peer", file.name)]
     words += [] if request.rounds == ROUNDS else ["--rounds", str(request.rounds)]
-    words += flags_for({name: value for name, value in request.choices.items() if name != "preset"})
+    words += flags_for({name: value for name, value in request.choices.items() if name not in ("preset", "precision")})
     return shlex.join(["capsbench", "bench", *words, *([] if request.startup else ["--no-startup"])])

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from capsbench import __version__
-from capsbench.cli import bench, contribute, data, flags, matrix, report, routers, run, tracking, trained
+from capsbench.cli import bench, contribute, data, entries, flags, matrix, report, routers, run, tracking, trained
 from capsbench.console import say
 from capsbench.errors import UserError, describe
 
@@ -27,10 +27,12 @@ for command in (
     run.reproduce,
     trained.evaluate,
     trained.inspect,
+    trained.explore,
     trained.predict,
     routers.new_router,
     routers.check,
-    matrix.enter,
+    entries.enter,
+    entries.verify,
 ):
     app.command(cls=flags.Command)(command)
 

@@ -1,16 +1,15 @@
-"""`matrix`, `enter` and `status`: many runs."""
+"""`matrix` and `status`: many runs."""
 
 import json as jsonlib
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from capsbench.api.results import gather_results, make_report, read_folder
-from capsbench.api.view import View
+from capsbench.api.results import read_folder
 from capsbench.cli import flags
 from capsbench.console import counted, duration, parse_duration, say, table_lines
 from capsbench.errors import UserError
@@ -20,9 +19,12 @@ from capsbench.records.status import AWAITS_TUNING, STATES, RunState, survey
 from capsbench.settings.choices import OPTION, Choices, check_choice
 from capsbench.settings.presets import departures, option_departures
 from capsbench.settings.resources import Cluster, Resources, data_folder
-from capsbench.settings.study import MARGIN, Grid, Study, declare, entry, shipped_studies
+from capsbench.settings.study import MARGIN, Grid, Study, declare, shipped_studies
 from capsbench.settings.wording import qualified, typed
 from capsbench.stop import Stop
+
+if TYPE_CHECKING:
+    from capsbench.studies.running import Preview
 
 StudyName = Annotated[str | None, typer.Argument(help=f"A TOML file, or one of: {', '.join(shipped_studies())}.")]
 Tune = Annotated[
@@ -97,48 +99,11 @@ def matrix(
     how = (deterministic, compile, shared_device, checkpoint_seconds)
     runtime = Runtime(results_dir, data_folder(data_dir), None, *how)
     if not dry_run:
-        exit_status = _conclude(run_study(declared, runtime, resources, stop, not no_mlflow), stop)
+        exit_status = exit_status_of(run_study(declared, runtime, resources, stop, not no_mlflow), stop)
         flags.name_next(results_dir, "status" if exit_status else "report")
         raise typer.Exit(exit_status)
-    statement, states, left, seconds, device = preview(declared, runtime, resources, estimate=not slurm)
-    flags.tell(statement.summary)
-    _show(states, STATES)
-    if left:
-        flags.tell(f"The {counted(left, 'run')} left whose data is here: roughly {duration(seconds)} on {device}.")
-    if any(state.detail == AWAITS_TUNING for state in states):
-        flags.tell("Tuning adds a run each time that a router's best rate lies at the edge of those tried.")
+    show_preview(preview(declared, runtime, resources, estimate=not slurm))
     say("Next: the same command without --dry-run")
-
-
-def enter(
-    router: Annotated[str, typer.Argument(help="A .py file, or an installed or built-in router.")],
-    option: Annotated[flags.Texts, typer.Option("--option", "-o", metavar="NAME=VALUE", help="Of the router.")] = None,
-    dataset: Annotated[flags.Texts, typer.Option(help="Only these of the study's data sets.")] = None,
-    time_limit: flags.TimeLimit = None,
-    devices: flags.Devices = None,
-    jobs: flags.Jobs = None,
-    data_dir: flags.DataDir = None,
-    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    no_mlflow: flags.NoMlflow = False,
-) -> None:
-    """Set a router beside the published ones.
-
-    It trains that router alone, with the tuning and the seeds of the published study, and reports it against the
-    published runs. The same command again goes on where it stopped.
-    """
-    stop, datasets = flags.stop_after(time_limit), flags.split_list(dataset, "--dataset")
-    study = entry(router, flags.option_grid(option, sweep=True), datasets)
-    resources = Resources(flags.split_list(devices, "--devices"), jobs, isolated=True)
-
-    from capsbench.report.terminal import answer_lines
-    from capsbench.studies.running import Runtime, run_study
-
-    states = run_study(study, Runtime(results_dir, data_folder(data_dir)), resources, stop, not no_mlflow)
-    exit_status, results = _conclude(states, stop), gather_results(results_dir)
-    name = next(plan.name for plan in reversed(results.studies) if plan.name and plan.name.startswith(study.name))
-    print(*answer_lines(make_report(results, View(studies=[name]))), sep="\n")
-    flags.name_next(results_dir, "report", "--study", name, "--out", "report")
-    raise typer.Exit(exit_status)
 
 
 @flags.with_settings(sweep=True)
@@ -183,6 +148,17 @@ def status(
     flags.name_next(
         results_dir, *(["report"] if any(cell.state == "done" for cell in cells) else ["matrix", "--dry-run"])
     )
+
+
+def show_preview(found: "Preview", in_full: bool = True) -> None:
+    statement, states, left, seconds, device = found
+    if in_full:
+        flags.tell(statement.summary)
+        _show(states, STATES)
+    if left:
+        flags.tell(f"The {counted(left, 'run')} left take roughly {duration(seconds)} on {device}.")
+    if any(state.detail == AWAITS_TUNING for state in states):
+        flags.tell("Tuning adds a run each time that a router's best rate lies at the edge of those tried.")
 
 
 def _declared(
@@ -245,8 +221,7 @@ def _show(cells: Sequence[RunState], states: Sequence[str]) -> None:
     )
 
 
-def _conclude(states: Sequence[RunState], stop: Stop) -> int:
-    """The exit status."""
+def exit_status_of(states: Sequence[RunState], stop: Stop) -> int:
     _show(states, ("failed", "diverged"))
     # A rate that diverges is a finding of the search, and no fault.
     found = {"done" if c.settings.is_tuning and c.state == "diverged" else c.state for c in states} | {"done"}

@@ -1,4 +1,4 @@
-"""`evaluate`, `predict` and `inspect`: using a finished run."""
+"""`evaluate`, `predict`, `inspect` and `explore`: using a finished run."""
 
 import json as jsonlib
 from pathlib import Path
@@ -110,6 +110,10 @@ def predict(
 
 def inspect(
     reference: flags.RunReference,
+    image: Annotated[flags.Texts, typer.Option(help="Image files, or the numbers of test images.")] = None,
+    classes: Annotated[flags.Texts, typer.Option("--class", help="Test images of these classes.")] = None,
+    mistakes: Annotated[bool, typer.Option("--mistakes", help="Test images that it gets wrong.")] = False,
+    dimension: Annotated[flags.Texts, typer.Option(help="Of the pose. By default those with most effect.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default inspect/ in the run's folder.")] = None,
     device: flags.Device = None,
     data_dir: flags.DataDir = None,
@@ -117,9 +121,41 @@ def inspect(
     dataset: flags.MovedDataset = None,
     trust_source: flags.TrustSource = False,
 ) -> None:
-    """Draw reconstructions, poses, couplings and confusion."""
-    from capsbench.api.evaluate import inspect
+    """Draw reconstructions, poses, couplings and confusion, as PNG and PDF."""
+    if not all(map(str.isdecimal, dimensions := flags.split_list(dimension, "--dimension"))):
+        raise UserError(f"--dimension takes whole numbers from 0, not {','.join(dimensions)!r}.")
+    from capsbench.api.pictures import inspect
 
-    where = {"data_dir": data_dir, "dataset": dataset, "out": out}
-    print(*inspect(reference, results_dir, **where, device=device, trust_source=trust_source), sep="\n")
-    flags.name_next(results_dir, "evaluate", reference)
+    files = inspect(
+        reference,
+        results_dir,
+        out=out,
+        images=[int(text) if text.isdecimal() else Path(text) for text in flags.split_list(image, "--image")],
+        classes=flags.split_list(classes, "--class"),
+        dimensions=list(map(int, dimensions)),
+        mistakes=mistakes,
+        data_dir=data_dir,
+        dataset=dataset,
+        device=device,
+        trust_source=trust_source,
+    )
+    print(*files, sep="\n")
+    flags.name_next(results_dir, "explore", reference)
+
+
+def explore(
+    runs: Annotated[flags.Texts, typer.Argument(help="Ids, folders or example. By default one seed of each.")] = None,
+    image: Annotated[flags.Texts, typer.Option(help="Your own image files, in place of test images.")] = None,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("explorer.html"),
+    data_dir: flags.DataDir = None,
+    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
+    dataset: flags.MovedDataset = None,
+    trust_source: flags.TrustSource = False,
+) -> None:
+    """Write a web page that shows, pass by pass, where routers send each child."""
+    from capsbench.api.pictures import explore
+
+    images = list(map(Path, flags.split_list(image, "--image")))
+    explore(runs or (), results_dir, out, images, data_dir, dataset, trust_source)
+    print(out)
+    flags.name_next(results_dir, *(["inspect", runs[0]] if runs else ["report"]))

@@ -22,10 +22,10 @@ class Picture(NamedTuple):
     extent: Range | None  # of its values, if it has more than 8 bits
 
 
-def read_image(path: Path, height: int, width: int, scale: Range | None = None) -> Picture:
+def read_image(path: Path | Image.Image | np.ndarray, height: int, width: int, scale: Range | None = None) -> Picture:
     """An image of more than 8 bits is put on `scale`, or else on one of its own."""
     try:
-        image, deep = _decode(path)
+        image, deep = _decode(path) if isinstance(path, Path) else _taken(path)
         values = None if deep is None else extent(deep[..., : 3 if deep.shape[2] > 2 else 1], f"The image {path}")
         if deep is not None and values:
             image = _as_bytes(deep, scale or scale_for([values]), image)
@@ -72,6 +72,18 @@ def _decode(path: Path) -> tuple[Image.Image | None, np.ndarray | None]:
 
     deep = np.atleast_3d((png_decode if known and known.format == "PNG" else tiff_decode)(path.read_bytes()))
     return known, np.moveaxis(deep, 0, 2) if deep.shape[2] > 4 else deep  # a TIFF may hold its channels apart
+
+
+def _taken(given: Image.Image | np.ndarray) -> tuple[Image.Image | None, np.ndarray | None]:
+    """As `_decode`, for an image in memory."""
+    if isinstance(given, Image.Image):
+        return given, np.asarray(given)[..., None] if given.mode.startswith(("I", "F")) else None
+    pixels = np.atleast_3d(given)
+    return (
+        (Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels), None)
+        if given.dtype == np.uint8
+        else (None, pixels)
+    )
 
 
 def _as_bytes(deep: np.ndarray, scale: Range, original: Image.Image | None) -> Image.Image:

@@ -18,7 +18,7 @@ PRODUCTS_A_THREAD = 2**19  # fewer are done before another thread has woken
 _SIZES = ("batch", "children", "in_dim", "parents", "out_dim")
 _SWITCHES = ("moments", "zero_logit", "detach", "image_parts", "child_parts")
 _INPUTS = ("u", "weight", "parent", "activation")
-_OTHER_ARRAYS = ("grad", "normaliser", "sums", "d_u", "d_weight", "d_activation")
+_OTHER_ARRAYS = ("grad", "normaliser", "sums", "d_u", "d_weight", "d_activation", "couplings", "dots")
 
 
 class _Pass(ctypes.Structure):
@@ -58,6 +58,18 @@ class Library:
         more = {"d_activation": torch.empty_like(normaliser)} if job.moments else {}
         self._route(job, grad=grad, normaliser=normaliser, sums=sums, d_u=d_u, d_weight=d_weight, **more)
         return [d_u, _total(d_weight), _total(sums), *more.values()]
+
+    def derivatives(self, u: Tensor, weight: Tensor, c: Tensor, q: Tensor, count: int) -> list[Tensor]:
+        """As in given.py."""
+        job = _job(inputs := [u, weight, q])
+        _check("c", c, (job.batch, job.children, job.parents))
+        dots, sums = torch.empty_like(c), _sums(job, inputs)
+        if count == 2:
+            self._route(job, couplings=c, dots=dots, sums=sums)
+            return [dots, _total(sums)]
+        d_u, d_weight = torch.empty_like(u), u.new_zeros(job.image_parts, *weight.shape)
+        self._route(job, couplings=c, dots=dots, sums=sums, grad=q, d_u=d_u, d_weight=d_weight)
+        return [dots, _total(sums), d_u, _total(d_weight)]
 
     def bmm(self, a: Tensor, b: Tensor) -> Tensor:
         """`torch.bmm`, for operands with any strides."""

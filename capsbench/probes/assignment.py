@@ -6,9 +6,8 @@ from torch import Tensor
 
 from capsbench.data.dataset import Split, Truth
 from capsbench.data.scenes import overlay
-from capsbench.model.networks import RoutedNetwork
 from capsbench.probes.results import Assignment
-from capsbench.routing.couplings import hides_couplings, router_inputs, watch_couplings
+from capsbench.probes.routes import watch_routes
 from capsbench.training.evaluation import Evaluator, is_right
 
 
@@ -40,13 +39,8 @@ def score_assignment(evaluator: Evaluator, test: Split, truth: Truth, classes: i
 
 def _couplings(evaluator: Evaluator, scenes: Split) -> list[Tensor]:
     """Of the last router, [N, I, J] at each pass."""
-    if not isinstance(network := evaluator.network, RoutedNetwork):
-        return []
-    batches = []
     with evaluator.evaluating():
-        for layers in evaluator.batches(scenes):
-            children = router_inputs(network, network.router, overlay(layers))
-            batches.append([couplings.cpu() for couplings in watch_couplings(network.router, *children)[1]])
-        if hides_couplings(network.router, *(x[:2] for x in children)):
-            return []
-    return [torch.cat(one_pass) for one_pass in zip(*batches, strict=False)]
+        batches = [watch_routes(evaluator.network, overlay(layers)) for layers in evaluator.batches(scenes)]
+    seen = [routes.couplings for routes in batches if routes]
+    passes = zip(*seen, strict=False) if len(seen) == len(batches) else ()
+    return [torch.cat(one_pass) for one_pass in passes]

@@ -6,6 +6,9 @@ from capsbench.extensions.fingerprint import fingerprint
 from capsbench.extensions.shipped import PROBE_FILES, PROBE_VERSIONS
 from capsbench.training.progress import Fraction, Stored
 
+UNIFORM_LEVEL, LEVELS_A_DOUBLING = 128, 32  # a stored coupling is a byte: its logarithm, over the uniform one's
+COLOUR_REACH = 4  # every picture of couplings has its full colour at this multiple of uniform, and at its inverse
+
 Measures = dict[str, float | list[float] | None]
 
 
@@ -44,6 +47,19 @@ class Assignment(Stored):
     from_classes: Fraction  # by a guess among the classes that are there, and that own its kind
     oracle: Fraction | None = None
     oracle_accuracy: Fraction | None = None
+
+
+class RoutedExample(Stored):
+    """One input, and where the last router sent its children."""
+
+    picture: str | None  # a PNG file in base64, for an image
+    places: list[tuple[float, float]] | None  # for capsules: the last two numbers of each
+    labels: list[int]
+    wholes: list[int] | None
+    predicted: list[int]
+    classes: list[int]  # whose couplings are kept
+    shape: tuple[int, int, int, int]  # passes, classes, height and width
+    levels: str  # bytes of that shape, in base64
 
 
 class Evidence(Stored):

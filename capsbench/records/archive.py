@@ -4,6 +4,8 @@ import json
 import re
 import zipfile
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,18 +13,19 @@ from capsbench.errors import UserError
 from capsbench.files import make_writable_folder, remove_drafts, replacing, write_atomically
 from capsbench.records.bench import Bench
 from capsbench.records.plans import Plan
-from capsbench.records.schema import Document, ProbeResult, Record, parse
+from capsbench.records.schema import Couplings, Document, ProbeResult, Record, parse
 
 PATTERNS = (
     "*/record.json",
     "*/reconstructions.png",
+    "*/couplings.json",
     "*/probes/*.json",
     "plans/*.json",
     "bench/*.json",
     "checks/*.json",
 )
 MEMBER = re.compile(
-    r"(bench|checks|plans)/\w+\.json|[0-9a-f]{12}/(record\.json|reconstructions\.png|probes/[\w@-]+\.json)"
+    r"(bench|checks|plans)/\w+\.json|[0-9a-f]{12}/((record|couplings)\.json|reconstructions\.png|probes/[\w@-]+\.json)"
 )
 MAX_MEMBER_BYTES = 2**24
 
@@ -61,6 +64,18 @@ def pack(results_dir: Path, archive: Path) -> None:
     with replacing(archive) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
         for path in archived_files(results_dir):
             zipped.writestr(path.relative_to(results_dir).as_posix(), _portable(path))
+
+
+def copy(results_dir: Path, to: Path, is_wanted: Callable[[Document], bool], replace: bool = True) -> None:
+    """Some of its documents, as they would go into an archive."""
+    copies = {}
+    for path in (path for path in archived_files(results_dir) if path.suffix == ".json"):
+        with suppress(UserError):  # the report names a damaged one
+            if is_wanted(_parse(name := path.relative_to(results_dir).as_posix(), path.read_bytes(), results_dir)):
+                copies[to / name] = _portable(path)
+    for path, content in ((path, content) for path, content in copies.items() if replace or not path.exists()):
+        make_writable_folder(path.parent)
+        write_atomically(path, content)
 
 
 def merge(archive: Path, results_dir: Path) -> Merged:
@@ -108,6 +123,8 @@ def _parse(name: str, content: bytes, origin: Path) -> Document:
         return parse(KINDS[folder], content, where)
     if "/probes/" in name:
         return parse(ProbeResult, content, where)
+    if name.endswith("couplings.json"):
+        return parse(Couplings, content, where)
     record = parse(Record, content, where)
     if not (record.is_final and folder == record.run_id == record.settings.run_id):
         raise UserError(f"{where} is not the finished run that its name says.")

@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 from capsbench.console import say
 from capsbench.errors import UserError, describe
 from capsbench.files import make_writable_folder, set_aside, write_atomically
-from capsbench.records.schema import D, Damaged, Document, ProbeResult, Record, parse
+from capsbench.records.schema import Couplings, D, Damaged, Document, ProbeResult, Record, parse
 
 DEFAULT_RESULTS_DIR = Path("results/runs")
 _INSTALLED = Path(__file__).parents[1] / "published"
 PUBLISHED_DIR = _INSTALLED if _INSTALLED.exists() else Path(__file__).parents[2] / "results/published"
+EXAMPLE = "example"  # the model that ships
 NO_RUNS = "There are no runs in {}. For a first one: capsbench run --router dynamic --dataset digits --preset quick"
 
 
@@ -34,6 +35,7 @@ class RunFolder:
     weights = property(lambda self: self.path / "weights.safetensors")
     predictions = property(lambda self: self.path / "predictions.safetensors")
     picture = property(lambda self: self.path / "reconstructions.png")
+    couplings = property(lambda self: self.path / "couplings.json")
     _draft = property(lambda self: self.path / ".draft")
 
     def read(self) -> Record | None:
@@ -48,6 +50,11 @@ class RunFolder:
         """Those of its present weights, and a message for each file that cannot be read."""
         results, problems = read_documents(ProbeResult, self.path.glob("probes/*.json"))
         return [result for result in results if result.weights_sha256 == record.weights_sha256], problems
+
+    def read_couplings(self, record: Record) -> Couplings | None:
+        """Of its present weights. They can be worked out again, so damage is no fault."""
+        found = read_documents(Couplings, [self.couplings])[0]
+        return next((couplings for couplings in found if couplings.weights_sha256 == record.weights_sha256), None)
 
     def write_probe(self, result: ProbeResult) -> None:
         name = re.sub(r"[^\w@-]+", "-", "-".join(map(str, result.key)).removesuffix("-1"))
@@ -152,6 +159,12 @@ def read_runs(results_dir: Path) -> tuple[dict[RunFolder, Record], list[str]]:
             record.probes, unread = folder.read_probes(record)
             found[record.run_id], problems = (folder, record), problems + unread
     return dict(found.values()), problems
+
+
+def find_model(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Record]:
+    """As `find_run`, or the example."""
+    is_example = reference == EXAMPLE and not RunFolder(Path(EXAMPLE)).read()
+    return find_run(next((PUBLISHED_DIR / EXAMPLE).iterdir()) if is_example else reference, results_dir)
 
 
 def find_run(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Record]:

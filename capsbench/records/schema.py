@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from pydantic import Field, ValidationError
 
 from capsbench.errors import UserError
-from capsbench.probes.results import Evidence, Point
+from capsbench.probes.results import Evidence, Point, RoutedExample
 from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
 from capsbench.settings.wording import title
 from capsbench.training.progress import Fraction, Progress, Stored
@@ -98,6 +98,11 @@ class ProbeResult(Document):
     def key(self) -> tuple[str, int, str]:
         """Results can be compared if this is equal."""
         return self.probe, self.images, self.code
+
+
+class Couplings(Document):
+    weights_sha256: str  # of the network that gave them
+    examples: list[RoutedExample] = Field(min_length=1)
 
 
 class Record(Document, Progress):

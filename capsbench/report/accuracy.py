@@ -13,7 +13,10 @@ from capsbench.settings.wording import assignments, qualified, typed
 from capsbench.verdicts.arms import Arm, common_conditions, group, without
 from capsbench.verdicts.pairing import DECODER
 
-SPREAD_NOTE = "Mean ± sample standard deviation over n seeds."
+
+def spread_note(arms: Sequence[Arm]) -> str:
+    has_spread = any(arm.done[1:] for arm in arms)
+    return "Mean ± sample standard deviation over n seeds." if has_spread else "Each figure is of one run."
 
 
 def accuracy(arm: Arm) -> Entry:
@@ -46,7 +49,7 @@ def accuracy_table(arms: Sequence[Arm], best: Collection[Arm]) -> Table:
     table = by_dataset(
         "accuracy", "Test accuracy (%)", arms, lambda a: accuracy(a)._replace(is_best=a in best), "not run"
     )
-    table.notes = [f"{SPREAD_NOTE} {protocol_note(arms)}"]
+    table.notes = [f"{spread_note(arms)} {protocol_note(arms)}"]
     table.notes += filter(None, dict.fromkeys(arm.settings.extension("dataset").declared("note", "") for arm in arms))
     return table
 
@@ -96,7 +99,9 @@ def ablation_table(axis: tuple[str, ...], arms: Sequence[Arm]) -> Table:
         labels = Entry(first.column), Entry(label_without(first, axis, arms))
         rows.append([*labels, *(entries.get(value, Entry(BLANK)) for value in values)])
     name = {"recon_weight": "decoder", "iterations": "iterations"}.get(axis[-1], f"ablation-{slug(axis[-1])}")
-    return Table(name, f"Test accuracy (%) by {axis[-1]}", ["Data set", "Router", *values], rows, 2, [SPREAD_NOTE])
+    return Table(
+        name, f"Test accuracy (%) by {axis[-1]}", ["Data set", "Router", *values], rows, 2, [spread_note(arms)]
+    )
 
 
 def value_label(arm: Arm, axis: tuple[str, ...]) -> str:

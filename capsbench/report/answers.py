@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from capsbench.console import listed
 from capsbench.records.bench import Bench
@@ -10,6 +11,7 @@ from capsbench.report.table import signed
 from capsbench.report.verdicts import seeds_to_decide
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.comparisons import Comparison, Standing
+from capsbench.verdicts.probes import ATTACK_UNIT, compare_under, probe_groups
 from capsbench.verdicts.statistics import BETTER, EQUIVALENT, LEAST_PAIRS, NEGLIGIBLE, UNDECIDED, WORSE
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -21,6 +23,43 @@ SENTENCES = {
     UNDECIDED: "{} against {} is undecided",
     None: "{} has no verdict against {}",
 }
+
+
+MOST_PLACES = 2  # that a sentence names
+
+
+class Answer(NamedTuple):
+    """A study in one line."""
+
+    study: str
+    question: str
+    text: str
+    seeds: str
+    probe: str | None = None  # if it is not about test accuracy
+
+    def __str__(self) -> str:
+        return f"{self.study}: {self.question} {self.text} ({self.seeds})"
+
+
+def answer(study: JudgedStudy) -> Answer:
+    fields = group(study.standings, lambda standing: standing.ranked[0].dataset).values()
+    alone = (own.leaders[0] for own, *others in fields if not others and len(own.leaders) == 1 and own.ranked[2:])
+    datasets, sentences = {arm.dataset for arm in study.arms}, _in_brief(study.comparisons)
+    for name, own in group(alone, lambda arm: arm.label).items():
+        sentences.append(f"{name} leads {_where([arm.dataset for arm in own], len(datasets))}.")
+    sentences += [f"So far {study.progress}."] if study.progress else []
+    counts = [len(comparison.differences) for comparison in study.comparisons if comparison.differences]
+    return Answer(study.name, study.question, " ".join(sentences), _seeds(counts or [0]))
+
+
+def answer_on_attacks(study: JudgedStudy) -> Answer | None:
+    """By each run's strongest attack."""
+    attacks = next((probes for probes in probe_groups(study.arms) if probes.unit == ATTACK_UNIT), None)
+    if not (attacks and (found := [c for c in compare_under(attacks, study) if c.strength and c.verdict])):
+        return None
+    caution = ["Only one attack was tried, and one may fail on a weak network."] if attacks.is_one_attack else []
+    text, seeds = " ".join(_in_brief(found) + caution), _seeds([len(c.differences) for c in found])
+    return Answer(study.name, f"Does any withstand attacks better than {study.baseline}?", text, seeds, attacks.name)
 
 
 def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]]:
@@ -53,6 +92,40 @@ def supported(study: JudgedStudy) -> set[Arm]:
     against = group(study.comparisons, lambda comparison: comparison.control)
     winners |= {control for control, own in against.items() if all(comparison.word == WORSE for comparison in own)}
     return winners & {arm for standing in study.standings for arm in standing.leaders}
+
+
+def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
+    """A sentence for each difference that matters, and one that counts the rest."""
+
+    def place(comparison: Comparison) -> str:
+        return comparison.arm.dataset + (f" at {comparison.strength:g}" if comparison.strength else "")
+
+    if not (judged := [comparison for comparison in comparisons if comparison.verdict]):
+        return [f"There is no verdict before {LEAST_PAIRS} seeds."]
+    real = [comparison for word in (BETTER, WORSE) for comparison in judged if comparison.word == word]
+    unit, places = "strength" if judged[0].strength else "data set", len(set(map(place, judged)))
+    found = group(real, lambda c: (c.word, c.control.label, c.arm.label)).items()
+    where = {key: _where(list(map(place, own)), places, unit) for key, own in found}
+    sentences = [
+        f"{listed([name for *_, name in own])} {'are' if own[1:] else 'is'} {word} than {control} {place}."
+        for (word, control, place), own in group(where, lambda key: (*key[:2], where[key])).items()
+    ]
+    undecided, rest = sum(c.word == UNDECIDED for c in judged), len(judged) - len(real)
+    counts = {"within the margin": rest - undecided, "undecided": undecided}
+    told = listed([f"{count} {'is' if count == 1 else 'are'} {word}" for word, count in counts.items() if count])
+    if not real:
+        sentences.append("No difference that matters is shown.")
+    return sentences + ([f"Of the {'other ' if real else ''}comparisons, {told}."] if rest else [])
+
+
+def _where(places: Sequence[str], of: int, unit: str = "data set") -> str:
+    if len(places) <= MOST_PLACES:
+        return f"on {listed(places)}"
+    return f"{'at' if unit == 'strength' else 'on'} {'all' if len(places) == of else f'{len(places)} of'} {of} {unit}s"
+
+
+def _seeds(counts: Sequence[int]) -> str:
+    return f"n={' to '.join(map(str, dict.fromkeys([min(counts), max(counts)])))}"
 
 
 def _lead(standing: Standing) -> str:

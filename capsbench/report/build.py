@@ -1,22 +1,26 @@
-"""The whole report: each study's tables, and then those of cost, evidence and the papers' claims."""
+"""The whole report: each study's answer and tables, and then the tuning, the benchmarks and the papers' claims."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from capsbench.records.bench import Bench
+from capsbench.records.folders import RunFolder
 from capsbench.records.results import Results
 from capsbench.report import accuracy, claims, evidence, speed, tuning, verdicts
-from capsbench.report.answers import findings, supported
+from capsbench.report.answers import Answer, answer, answer_on_attacks, findings, supported
 from capsbench.report.bench import bench_tables
+from capsbench.report.leaderboard import leaderboard_table
 from capsbench.report.methods import methods
 from capsbench.report.probes import probe_table
 from capsbench.report.table import METHODS, SECTIONS, Entry, Table, slug
 from capsbench.settings.definition import Settings
 from capsbench.settings.names import BASELINE
+from capsbench.settings.study import shipped_studies
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.probes import compare_under, probe_groups
-from capsbench.verdicts.studies import JudgedStudy
+from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
+MOST_COMMANDS = 3
 NO_VERDICTS = "No verdicts yet: they need two routers on one data set, with 3 seeds each."
 
 
@@ -26,9 +30,19 @@ class Report:
     findings: list[str]
     tables: list[Table]
     problems: list[str]  # records that were left out, and why
-    methods: list[str] = field(default_factory=list)
+    methods_by_study: dict[JudgedStudy, list[str]] = field(default_factory=dict)
     benches: list[Bench] = field(default_factory=list)
     tuning: dict[str, list[Arm]] = field(default_factory=dict)  # each rate that was tried, by protocol
+    answers: list[Answer] = field(default_factory=list)  # of the studies that were declared
+    folders: Mapping[str, RunFolder] = field(default_factory=dict)
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(paragraph for own in self.methods_by_study.values() for paragraph in own))
+
+    @property
+    def leaderboards(self) -> list[Table]:
+        return [table for table in self.tables if table.section == "leaderboard"]
 
     @property
     def sections(self) -> list[str]:
@@ -41,7 +55,8 @@ class Report:
             self,
             findings=self.findings if "verdicts" in sections else [],
             tables=[table for table in self.tables if table.section in sections],
-            methods=self.methods if METHODS in sections else [],
+            answers=self.answers if "verdicts" in sections else [],
+            methods_by_study=self.methods_by_study if METHODS in sections else {},
         )
 
 
@@ -59,26 +74,25 @@ def build_report(
 
     tables: list[Table] = []
     for study in studies:
-        for table, stem in _study_tables(study, is_probed_first(study, studies), results.benches):
-            name = distinct_name(stem, study, {other.name for other in tables})
-            tables.append(replace(table, name=name, title=f"{table.title}: {study.title}", study=study.name))
+        for table, stem in _study_tables(study, studies, results.benches):
+            name, title = distinct_name(stem, study, {other.name for other in tables}), f"{table.title}: {study.title}"
+            tables.append(replace(table, name=name, title=title, study=study, columns=_columns(table, study)))
     tables += [tuning.tuning_table(protocol, tried, results.index) for protocol, tried in searches.items()]
-    tables += [
-        accuracy.affine_table(arms),
-        accuracy.reconstruction_table(arms),
-        *speed.cost_tables(arms, results.benches),
-    ]
-    tables += [evidence.routing_table(arms), evidence.layers_table(arms), evidence.shuffle_table(arms)]
     tables += [table for n, bench in enumerate(results.benches, 1) for table in bench_tables(bench, f"bench-{n}")]
-    tables += [
-        claims.conclusions_table(studies),
-        claims.claims_table(arms, results.predictions),
-        _not_run_table(studies),
-    ]
+    tables += [claims.conclusions_table(studies), claims.claims_table(arms, results.predictions)]
+    tables = [table for table in (*tables, _not_run_table(studies)) if not table.is_blank]
 
-    found = [line for study in studies for line in findings(study)] or [NO_VERDICTS]
-    tables = [table for table in tables if not table.is_blank]
-    return Report(list(studies), found, tables, results.problems, methods(studies), results.benches, searches)
+    return Report(
+        list(studies),
+        [line for study in studies for line in findings(study)] or [NO_VERDICTS],
+        sorted(tables, key=lambda table: table.section != "leaderboard"),
+        results.problems,
+        {study: methods(study) for study in studies},
+        results.benches,
+        searches,
+        [found for study in studies if study.status != EXPLORATORY for found in _answers(study, studies) if found],
+        results.folders,
+    )
 
 
 def distinct_name(stem: str, study: JudgedStudy, taken: Collection[str]) -> str:
@@ -96,20 +110,44 @@ def is_probed_first(study: JudgedStudy, studies: Sequence[JudgedStudy]) -> bool:
     return bool(probed([study]) - probed(studies[: studies.index(study)]))
 
 
-def _study_tables(study: JudgedStudy, with_probes: bool, benches: Sequence[Bench]) -> Iterator[tuple[Table, str]]:
+def has_new_arms(study: JudgedStudy, studies: Sequence[JudgedStudy]) -> bool:
+    """Otherwise an earlier study shows what its runs do, and what they cost."""
+    earlier = {arm.key for arm in _arms(studies[: studies.index(study)])}
+    return any(arm.done and arm.key not in earlier for arm in study.arms)
+
+
+def _answers(study: JudgedStudy, studies: Sequence[JudgedStudy]) -> list[Answer | None]:
+    return [answer(study), answer_on_attacks(study) if is_probed_first(study, studies) else None]
+
+
+def _study_tables(
+    study: JudgedStudy, studies: Sequence[JudgedStudy], benches: Sequence[Bench]
+) -> Iterator[tuple[Table, str]]:
     """Each with the name that it would have alone."""
-    if not any(arm.runs for arm in study.arms):
+    arms = study.arms
+    if not any(arm.runs for arm in arms):
         return
-    tables = [accuracy.accuracy_table(study.arms, supported(study)), verdicts.verdict_table(study)]
-    tables += [verdicts.ranking_table(study), evidence.assignment_table(study.arms)]
-    tables += speed.throughput_tables(study.arms, benches)
-    for probes in probe_groups(study.arms) if with_probes else ():
+    tables = [accuracy.accuracy_table(arms, supported(study)), verdicts.verdict_table(study)]
+    tables += [verdicts.ranking_table(study), evidence.assignment_table(arms), *speed.throughput_tables(arms, benches)]
+    for probes in probe_groups(arms) if is_probed_first(study, studies) else ():
         name, title = slug(f"probe verdicts {probes.name} {probes.images}"), f"Verdicts under {probes.name}"
         under = verdicts.probe_verdict_table(compare_under(probes, study), study.statement.margin, name, title)
-        tables += [probe_table(probes, study.arms), under]
+        tables += [probe_table(probes, arms), under]
     yield from ((table, f"{table.name}-{slug(study.protocol)}") for table in tables if not table.is_blank)
-    ablations = (accuracy.ablation_table(*found) for found in accuracy.ablations(study.arms).items())
-    yield from ((table, table.name) for table in ablations)
+
+    tables = [accuracy.ablation_table(*found) for found in accuracy.ablations(arms).items()]
+    tables += [leaderboard_table(study, benches)] if study.is_ranked else []
+    if has_new_arms(study, studies):
+        tables += [accuracy.affine_table(arms), accuracy.reconstruction_table(arms), *speed.cost_tables(arms, benches)]
+        tables += [evidence.routing_table(arms), evidence.layers_table(arms), evidence.shuffle_table(arms)]
+    yield from ((table, table.name) for table in tables if not table.is_blank)
+
+
+def _columns(table: Table, study: JudgedStudy) -> list[str]:
+    """A network with no capsules is no router."""
+    controls = {arm.label for arm in study.arms if not arm.settings.has_router}
+    has_control = any(entry.text in controls for row in table.rows for entry in row[: table.labels])
+    return ["Router or control" if has_control and name == "Router" else name for name in table.columns]
 
 
 def _narrowed(study: JudgedStudy, is_shown: Callable[[Settings], bool]) -> JudgedStudy:
@@ -126,9 +164,13 @@ def _arms(studies: Iterable[JudgedStudy]) -> list[Arm]:
 
 
 def _not_run_table(studies: Sequence[JudgedStudy]) -> Table:
-    arms = _arms(studies)
-    rows = {(f"{a.router} on {a.dataset}, {a.protocol}", a.command(a.unfilled)): None for a in arms if a.unfilled}
-    if not any(arm.settings.preset == "standard" for arm in arms):
-        rows["The main study, at the standard preset", "capsbench matrix"] = None
-    rows |= {(claim.name, claim.command()): None for claim in claims.unrun_claims(arms)}
-    return Table("not-run", "Not run", ["What", "Command"], [list(map(Entry, row)) for row in rows], labels=2)
+    """A row for each arm that lacks runs; but one for a whole study that ships, if it lacks many."""
+    arms, rows = _arms(studies), dict[str, str]()
+    for study in studies:
+        own = {f"{a.router} on {a.dataset}, {a.protocol}": a.command(a.unfilled) for a in study.arms if a.unfilled}
+        is_brief = study.name in shipped_studies() and len(own) > MOST_COMMANDS
+        rows |= {f"The rest of the study {study.name}": f"capsbench matrix {study.name}"} if is_brief else own
+    if not any(arm.settings.preset == "standard" and "epochs" not in arm.conditions for arm in arms):
+        rows["The main study, at the standard preset"] = "capsbench matrix"
+    rows |= {claim.name: claim.command() for claim in claims.unrun_claims(arms)}
+    return Table("not-run", "Not run", ["What", "Command"], [list(map(Entry, row)) for row in rows.items()], labels=2)

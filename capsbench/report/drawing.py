@@ -18,6 +18,8 @@ LEGEND_CHARACTERS = 52  # in one line
 MOST_PANELS = 10  # the tables hold the rest
 DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 MARKERS, MOST_MARKERS = "osD^v", 8
+MOST_COLOURS = 6  # beyond these, markers help to tell routers apart
+MOST_TICKS = 5
 
 Style = dict[str, Any]
 Plot = Callable[[Axes, pd.DataFrame, dict[str, Style]], None]
@@ -28,7 +30,8 @@ def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: d
     styles: dict[str, Style] = {}
     for arm, colour in colours.items():
         variant = sum(style["color"] == colour for style in styles.values())
-        styles[arm] = {"color": colour, "linestyle": DASHES[variant % 4], "marker": MARKERS[variant % 5]}
+        marker = MARKERS[(variant + len(styles) * (len(set(colours.values())) > MOST_COLOURS)) % len(MARKERS)]
+        styles[arm] = {"color": colour, "linestyle": DASHES[variant % 4], "marker": marker}
     panels, has_rows = list(frame.groupby("panel", sort=False))[:MOST_PANELS], plot is rows
     columns = 2 if len(panels) > 2 and not has_rows else 1
     labels = [textwrap.fill(arm, LEGEND_CHARACTERS - 6) for arm in styles]
@@ -45,6 +48,7 @@ def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: d
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     for number, (name, panel) in enumerate(panels):
         axes = figure.add_subplot(grid[number])
+        axes.locator_params(axis="x", nbins=MOST_TICKS if columns == 1 else 3)
         plot(axes, panel, styles)
         axes.set_xlabel(textwrap.fill(x_label, 48 // columns) if number >= len(panels) - columns else "")
         axes.set_ylabel("" if number % columns else textwrap.fill(panel.y_label.iloc[0] or y_label, 24))
@@ -69,7 +73,6 @@ def rows(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
         axes.axvline(0, color="black", linewidth=0.7)
     axes.set_yticks(range(len(arms)), [textwrap.fill(str(arm), 20) for arm, _ in arms])
     axes.set_ylim(len(arms) - 0.4, -0.6)
-    axes.locator_params(axis="x", nbins=5)
 
 
 def curves(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
@@ -83,7 +86,9 @@ def curves(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
 def rates(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
     curves(axes, panel, styles)
     axes.set_xscale("log")
-    axes.set_xticks(values := sorted(panel.x.unique().tolist()), map(typed, values), rotation=60, ha="right")
+    values = sorted(panel.x.unique().tolist())
+    shown = values[:: math.ceil(len(values) / MOST_TICKS)]
+    axes.set_xticks(shown, map(typed, shown), rotation=60, ha="right", rotation_mode="anchor")
     axes.minorticks_off()
 
 
@@ -103,4 +108,10 @@ def scatter(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
     for arm, own in panel.groupby("arm", sort=False):
         axes.plot(own.x, own.y, **styles[str(arm)], linewidth=0, alpha=0.8)
     axes.set_xlim(0, 1.1 * panel.x.max())
-    axes.locator_params(axis="x", nbins=4)
+
+
+def means(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
+    """A marker for each router, over its seeds as dots."""
+    for arm, own in panel.groupby("arm", sort=False):
+        axes.scatter(own.x, own.y, s=3, color=styles[str(arm)]["color"], alpha=0.5, linewidths=0)
+        axes.plot(own.x.mean(), own.y.mean(), **styles[str(arm)], linewidth=0, markersize=4.5)

@@ -1,6 +1,6 @@
-"""The report's figures. The first is each router's paired difference from the baseline."""
+"""The report's figures: what each shows, and its caption."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ from capsbench.records.schema import Record
 from capsbench.records.tuning import validation_accuracy
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
-from capsbench.report.build import Report, distinct_name, is_probed_first
+from capsbench.report.build import Report, distinct_name, has_new_arms, is_probed_first
 from capsbench.report.evidence import assignments
+from capsbench.report.leaderboard import relative_time
+from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
@@ -24,6 +26,7 @@ from capsbench.verdicts.probes import ProbeGroup, probe_groups
 from capsbench.verdicts.studies import JudgedStudy
 
 ACCURACY, THROUGHPUT = "Test accuracy (%)", "Training images/s"
+EACH_SEED = "the mean, and each seed"
 DEPTH, ORACLE = "capsule_layers", "oracle"
 
 Points = list[tuple[Any, Any]]
@@ -37,6 +40,8 @@ class Chart(NamedTuple):
     y: str
     points: Callable[[Arm], Points]
     below: Callable[[Arm], Points] | None = None  # throughput, in a panel of its own
+    over_seeds: str = ""  # what it shows of several seeds
+    warning: str = ""
 
 
 class Drawn(NamedTuple):
@@ -45,19 +50,24 @@ class Drawn(NamedTuple):
     figure: Figure
 
 
-def draw_figures(report: Report) -> Iterator[Drawn]:
+def draw_figures(
+    report: Report, studies: Sequence[JudgedStudy | None] | None = None, taken: Collection[str] = ()
+) -> Iterator[Drawn]:
+    """Of these studies, by default all. None stands for the tuning. `taken` are names that they must not have."""
     everyone = [arm for arms in (*(study.arms for study in report.studies), *report.tuning.values()) for arm in arms]
-    colours, taken = router_colours(arm.settings.method for arm in everyone), set[str]()
-    for study in report.studies:
+    colours, taken = router_colours(arm.settings.method for arm in everyone), set(taken)
+    rates = _each_run(lambda r: [(r.settings.lr, 100 * a) for a in [validation_accuracy(r)] if a is not None])
+    tuning = Chart("tuning", "The tuning", drawing.rates, "Learning rate", "Validation accuracy (%)", rates)
+    for study in studies or [*report.studies, None]:
+        if study is None:
+            for protocol, tried in report.tuning.items():
+                yield from _draw(tuning, tried, colours, f"tuning-{slug(protocol)}", protocol)
+            continue
         for chart, arms in _charts(report, study):
             name = distinct_name(f"{chart.name}-{slug(study.protocol)}", study, taken)
             for drawn in _draw(chart, arms, colours, name, study.title):
                 taken.add(name)
                 yield drawn
-    rates = _each_run(lambda r: [(r.settings.lr, 100 * a) for a in [validation_accuracy(r)] if a is not None])
-    chart = Chart("tuning", "The tuning runs.", drawing.rates, "Learning rate", "Validation accuracy (%)", rates)
-    for protocol, arms in report.tuning.items():
-        yield from _draw(chart, arms, colours, f"tuning-{slug(protocol)}", protocol)
 
 
 def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str, protocol: str) -> Iterator[Drawn]:
@@ -80,20 +90,35 @@ def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str,
         figure = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
         where = f" On {frame.panel[0]}." if frame.panel.nunique() == 1 else ""
         small = ", a small network" if arms[0].settings.preset in SMALL_PRESETS else ""
-        yield Drawn(name, f"{chart.caption}{where} Protocol: {protocol}{small}.", figure)
+        seeds = chart.over_seeds if any(arm.done[1:] for arm in arms) else "one run each"
+        caption = f"{': '.join(filter(None, (chart.caption, seeds)))}.{where} Protocol: {protocol}{small}."
+        yield Drawn(name, f"{caption} {chart.warning}".strip(), figure)
 
 
 def _charts(report: Report, study: JudgedStudy) -> Iterator[tuple[Chart, Sequence[Arm]]]:
+    """The first is the one that answers its question."""
     finished = [arm for arm in study.arms if arm.done]
+    if study.is_ranked:
+        yield _against_cost(report, study), finished
+    yield from _ladders(finished)
     yield _differences(study), finished
     for axis, varied in ablations(finished).items():
         yield _against(report, axis, varied), [replace(arm, label=label_without(arm, axis, varied)) for arm in varied]
-    yield from _ladders(finished)
-    earlier = {arm.key for other in report.studies[: report.studies.index(study)] for arm in other.arms}
     plain = [arm for arm in finished if arm.label == (arm.name or arm.settings.method)] or finished
-    if any(arm.key not in earlier for arm in plain):
-        probes = probe_groups(finished) if is_probed_first(study, report.studies) else []
+    probes = probe_groups(finished) if is_probed_first(study, report.studies) else []
+    if has_new_arms(study, report.studies):
         yield from ((chart, plain) for chart in _of_routers(report, plain, probes))
+
+
+def _against_cost(report: Report, study: JudgedStudy) -> Chart:
+    def points(arm: Arm) -> Points:
+        time = relative_time(arm, study, report.benches)
+        return [(time, 100 * accuracy) for accuracy in arm.accuracies.values() if time]
+
+    x = f"Step time over {study.baseline}'s"
+    return Chart(
+        "cost", "Test accuracy against the time of a step", drawing.means, x, ACCURACY, points, None, EACH_SEED
+    )
 
 
 def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
@@ -109,10 +134,8 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
         rungs = group((arm for arm in arms if axis in _difficulty(arm)), lambda arm: arm.dataset)
         if len(rungs) > 1:
             shown = [arm for own in rungs.values() for arm in (replace(own[0], label=ORACLE), *own)]
-            caption = f"Test accuracy against {axis}: the mean, and each seed."
-            chart = Chart(
-                f"ladder-{slug(axis)}", caption, drawing.steps, axis.capitalize(), ACCURACY, partial(points, axis)
-            )
+            name, caption, of_arm = f"ladder-{slug(axis)}", f"Test accuracy against {axis}", partial(points, axis)
+            chart = Chart(name, caption, drawing.steps, axis.capitalize(), ACCURACY, of_arm, None, EACH_SEED)
             yield chart, [replace(arm, dataset=next(iter(rungs))) for arm in shown]
 
 
@@ -135,8 +158,10 @@ def _differences(study: JudgedStudy) -> Chart:
 
     controls = {comparison.control.name or comparison.control.settings.method for comparison in found.values()}
     control = controls.pop() if len(controls) == 1 and "=" not in study.baseline else "its control"
-    caption = f"Each router's paired difference from {control}: the mean, its uncorrected 95% interval, and each seed."
-    return Chart("differences", caption, drawing.rows, f"Points of accuracy over {control}", "", points)
+    has_interval = any(comparison.verdict for comparison in found.values())
+    shown = "the mean, its uncorrected 95% interval, and each seed" if has_interval else EACH_SEED
+    caption, x = f"The paired difference from {control}", f"Points of accuracy over {control}"
+    return Chart("differences", caption, drawing.rows, x, "", points, None, shown)
 
 
 def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup]) -> Iterator[Chart]:
@@ -162,12 +187,14 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
         return [(speed, 100 * arm.accuracies[seed]) for seed, speed in found.items()]
 
     def curves(name: str, what: str, x: str, y: str, points: Callable[[Record], Points]) -> Chart:
-        return Chart(name, f"{what}: mean and standard deviation over seeds.", drawing.curves, x, y, _each_run(points))
+        return Chart(
+            name, what, drawing.curves, x, y, _each_run(points), None, "mean and standard deviation over seeds"
+        )
 
     accuracies = _each_run(lambda record: [(100 * metrics_of(record).test_accuracy, None)])
-    yield Chart("accuracy", "Test accuracy: the mean, and each seed.", drawing.rows, ACCURACY, "", accuracies)
+    yield Chart("accuracy", "Test accuracy", drawing.rows, ACCURACY, "", accuracies, None, EACH_SEED)
     for machine in sorted({machine for arm in arms for machine in throughputs(arm, report.benches)}):
-        caption = f"Accuracy against throughput on {machine}."
+        caption = f"Accuracy against throughput on {machine}"
         yield Chart(
             f"throughput-{slug(machine)}", caption, drawing.scatter, THROUGHPUT, ACCURACY, partial(speeds, machine)
         )
@@ -177,14 +204,15 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
     yield curves("rotation", "Accuracy on rotated test images", "Angle (degrees)", "Accuracy (%)", rotation)
     for probe in probes:
         name, unit = slug(f"probe {probe.name} {probe.images}"), probe.unit.capitalize()
-        yield curves(name, f"Accuracy under {probe.name}", unit, "Accuracy (%)", partial(under, probe))
+        chart = curves(name, f"Accuracy under {probe.name}", unit, "Accuracy (%)", partial(under, probe))
+        yield chart._replace(warning=ONE_ATTACK_NOTE if probe.is_one_attack else "")
 
 
 def _against(report: Report, names: tuple[str, ...], arms: Sequence[Arm]) -> Chart:
     """Accuracy against a setting that was swept; for depth, also speed, on the machine that timed the most."""
     name, machines = names[-1], [machine for arm in arms for machine in throughputs(arm, report.benches)]
     machine = max(sorted(machines), key=machines.count, default="")
-    # The last benchmark to time a arm serves, so that a curve comes from one if any timed all of it.
+    # The last benchmark to time an arm serves, so that a curve comes from one if any timed all of it.
     benches = sorted(report.benches, key=lambda bench: sum(machine in throughputs(arm, [bench]) for arm in arms))
 
     def place(arm: Arm) -> tuple[Any, str]:
@@ -197,9 +225,9 @@ def _against(report: Report, names: tuple[str, ...], arms: Sequence[Arm]) -> Cha
         return [(place(arm), 100 * accuracy) for accuracy in arm.accuracies.values()]
 
     below = speeds if name == DEPTH and machine else None
-    caption = f"Test accuracy{f', and speed on {machine},' if below else ''} against {name}: the mean, and each seed."
+    caption = f"Test accuracy{f', and speed on {machine},' if below else ''} against {name}"
     file = {"recon_weight": "decoder", "lr": "learning-rate"}.get(name, slug(name))
-    return Chart(file, caption, drawing.steps, name, ACCURACY, accuracies, below)
+    return Chart(file, caption, drawing.steps, name, ACCURACY, accuracies, below, EACH_SEED)
 
 
 def _each_run(points: Callable[[Record], Points]) -> Callable[[Arm], Points]:

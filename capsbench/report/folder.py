@@ -1,52 +1,89 @@
-"""The report as a folder: every format, each table and figure for a paper, and one self-contained page."""
+"""The report as a folder: its web pages, every format, and each table and figure for a paper."""
 
-import base64
-import io
-from importlib.resources import files
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from jinja2 import Environment
-from matplotlib.figure import Figure
-
+from capsbench.console import counted, progress_bar, say
 from capsbench.files import make_writable_folder, write_atomically
+from capsbench.records.schema import Record
 from capsbench.report.build import Report
 from capsbench.report.figures import draw_figures
-from capsbench.report.formats import FORMATS
+from capsbench.report.formats import FORMATS, to_csv, to_markdown
 from capsbench.report.latex import latex_figure, latex_methods, latex_table
-from capsbench.report.style import house_style
+from capsbench.report.leaderboard import citations, own_citation, placing
+from capsbench.report.site import Picture, site_pages
+from capsbench.report.style import house_style, saved
+from capsbench.verdicts.studies import JudgedStudy
+
+INSPECTED = {
+    "pose-sweep": "A pose, changed one dimension at a time",
+    "reconstructions": "Inputs and their reconstructions",
+    "couplings": "Couplings of the last pass",
+}
 
 
 def write_report(report: Report, folder: Path, reproduce: str) -> Path:
-    """`reproduce` is the command that trains a run again, less its id. Returns the page."""
-    for own in (folder, folder / "tables", folder / "figures"):
-        make_writable_folder(own)
-    texts = {f"report.{suffix}": render(report) for suffix, render in FORMATS.values()}
-    texts |= {f"tables/{table.name}.tex": latex_table(table) for table in report.tables}
-    texts |= {"methods.tex": latex_methods(report.methods)} if report.methods else {}
-    pictures = []
-    with house_style():
-        for name, caption, figure in draw_figures(report):
-            write_atomically(folder / f"{name}.png", png := _saved(figure, "png"))
-            write_atomically(folder / f"{name}.pdf", _saved(figure, "pdf", metadata={"CreationDate": None}))
-            texts[f"figures/{name}.tex"] = latex_figure(name, caption)
-            pictures.append((name, caption, base64.b64encode(png).decode()))
-    for name, text in (texts | {"index.html": _page(report, pictures, reproduce)}).items():
-        write_atomically(folder / name, text.encode())
+    """`reproduce` is the command that trains a run again, less its id. Returns the first page."""
+    say(f"Writing {counted(len(report.tables), 'table')}, and drawing the figures.")
+    files = {f"report.{suffix}": render(report) for suffix, render in FORMATS.values()}
+    for table in report.tables:
+        files[f"tables/{table.name}.tex"] = latex_table(table)
+        files[f"tables/{table.name}.csv"] = to_csv(replace(report, tables=[table], problems=[]))
+    _write(folder, files | ({"methods.tex": latex_methods(report.methods)} if report.methods else {}))
+
+    pictures: list[Picture] = []
+    with house_style(), progress_bar() as bar:
+        for study in bar.track([*report.studies, None], description="Drawing"):
+            if len(report.studies) > 1:
+                say(f"  {study.title if study else 'The tuning'}")
+            for name, caption, figure in draw_figures(report, [study], {picture.name for picture in pictures}):
+                _write(folder, {f"{name}.{suffix}": content for suffix, content in saved(figure).items()})
+                _write(folder, {f"figures/{name}.tex": latex_figure(name, caption)})
+                pictures.append(Picture(name, caption, study))
+            pictures += _copy_pictures(study, report, folder) if study else []
+    _write(folder, dict(site_pages(report, pictures, reproduce)) | {".nojekyll": ""})
     return folder / "index.html"
 
 
-def _saved(figure: Figure, format: str, **options: Any) -> bytes:
-    figure.savefig(content := io.BytesIO(), format=format, **options)
-    return content.getvalue()
+def write_entry(report: Report, folder: Path) -> None:
+    """What a paper needs of a report on one entry."""
+    (study,), version = report.studies, report.studies[0].statement.version
+    cited = citations(name for arm in study.arms for name in (arm.settings.method, arm.settings.dataset))
+    files: dict[str, str | bytes] = {"table.tex": "".join(latex_table(t, cite=True) for t in report.leaderboards)}
+    files["references.bib"] = "\n\n".join([own_citation(version), *cited.values()]) + "\n"
+    files["methods.tex"] = latex_methods(report.methods[:1], cite="capsbench")
+    summary = replace(report.only(["leaderboard"]), answers=report.answers)
+    files["README.md"] = f"{to_markdown(summary)}\n{placing(study)} `capsbench verify` checks this folder.\n"
+    with house_style():
+        for _, caption, figure in islice(draw_figures(report, [study]), 1):
+            files |= {f"figure.{suffix}": content for suffix, content in saved(figure).items()}
+            files["figure.tex"] = latex_figure("figure", caption)
+    _write(folder, files)
 
 
-def _page(report: Report, pictures: list[tuple[str, str, str]], reproduce: str) -> str:
-    linked = {entry.arm: None for table in report.tables for row in table.rows for entry in row if entry.arm}
-    anchors: dict[tuple[str, ...], int] = {}
-    links = {arm: anchors.setdefault((arm.command(arm.seeds), *map(str, arm.runs)), len(anchors)) for arm in linked}
-    template = Environment(autoescape=True, trim_blocks=True).from_string(
-        files("capsbench.report").joinpath("page.html.jinja").read_text(encoding="utf-8")
-    )
-    targets = {number: arm for arm, number in reversed(links.items())}
-    return template.render(report=report, pictures=pictures, links=links, targets=targets, reproduce=reproduce)
+def _copy_pictures(study: JudgedStudy, report: Report, folder: Path) -> Iterator[Picture]:
+    """What `inspect` drew of its runs. Where the decoder varies, also what each run drew as it ended."""
+    varies_decoder = len({arm.settings.has_decoder for arm in study.arms if arm.settings.has_router}) > 1
+
+    def found(record: Record) -> dict[Path, str]:
+        own = report.folders[record.run_id]
+        inspected = {own.path / "inspect" / f"{name}.png": caption for name, caption in INSPECTED.items()}
+        at_end = {own.picture: "Test images, above their reconstructions"} if varies_decoder else {}
+        return {f: caption for f, caption in inspected.items() if f.exists()} or {
+            f: c for f, c in at_end.items() if f.exists()
+        }
+
+    for arm in study.arms:
+        for record in [record for record in arm.done if record.run_id in report.folders and found(record)][:1]:
+            for file, caption in found(record).items():
+                name, copies = f"pictures/{record.run_id}-{file.stem}", [file, *file.parent.glob(f"{file.stem}.pdf")]
+                _write(folder, {f"{name}{copy.suffix}": copy.read_bytes() for copy in copies})
+                yield Picture(name, f"{caption}: {arm.label} on {arm.dataset}.", study, False, len(copies) > 1)
+
+
+def _write(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    for name, content in files.items():
+        make_writable_folder((path := folder / name).parent)
+        write_atomically(path, content.encode() if isinstance(content, str) else content)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from capsbench.report import latex
+from capsbench.report.answers import findings
 from capsbench.report.build import Report
-from capsbench.report.table import Entry
+from capsbench.report.table import Entry, Table
 
 
 def to_markdown(report: Report) -> str:
@@ -19,14 +20,22 @@ def to_markdown(report: Report) -> str:
     def line(texts: Iterable[str]) -> str:
         return f"| {' | '.join(map(escape, texts))} |"
 
-    lines = ["# capsbench report", "", *(f"- {escape(text)}" for text in _summary(report))]
-    for table in report.tables:
-        lines += ["", f"## {escape(table.title)}", "", line(table.columns), "|" + "---|" * len(table.columns)]
+    def section(table: Table, level: str) -> list[str]:
+        lines = ["", f"{level} {escape(table.heading)}", "", line(table.columns), "|" + "---|" * len(table.columns)]
         lines += [line(entry.text for entry in row) for row in table.rows]
-        lines += [text for note in table.notes for text in ("", escape(note))]
-    if report.methods:
-        lines += ["", "## Methods", *(text for own in report.methods for text in ("", escape(own)))]
-    return "\n".join(lines) + "\n"
+        return lines + [text for note in table.notes for text in ("", escape(note))]
+
+    lines = ["# capsbench report", *(text for table in report.leaderboards for text in section(table, "##"))]
+    overview = [*map(str, report.answers), *(f"Left out: {problem}" for problem in report.problems)]
+    lines += ["", "## Questions", "", *(f"- {escape(text)}" for text in overview)] if overview else []
+    others = [table for table in report.tables if table not in report.leaderboards]
+    for study in report.studies:
+        own = [text for table in others if table.study is study for text in section(table, "###")]
+        if paragraphs := report.methods_by_study.get(study):
+            own += ["", "### Methods", *(text for paragraph in paragraphs for text in ("", escape(paragraph)))]
+        verdicts = [f"- {escape(text)}" for text in findings(study) if report.findings]
+        lines += ["", f"## {escape(study.title)}", *(["", *verdicts] if verdicts else []), *own] if own else []
+    return "\n".join(lines + [text for table in others if not table.study for text in section(table, "##")]) + "\n"
 
 
 def to_latex(report: Report) -> str:
@@ -67,13 +76,14 @@ def to_csv(report: Report) -> str:
 
 def to_json(report: Report) -> str:
     tables = [
-        {"name": table.name, "title": table.title, "study": table.study, "notes": table.notes, "columns": table.columns}
-        | {"rows": [list(map(_fields, row)) for row in table.rows]}
+        {"name": table.name, "title": table.title, "study": table.study and table.study.name, "notes": table.notes}
+        | {"columns": table.columns, "rows": [list(map(_fields, row)) for row in table.rows]}
         for table in report.tables
     ]
     studies = [s.statement.model_dump() | {"status": s.status, "protocol": s.protocol} for s in report.studies]
     content = {
         "studies": studies,
+        "answers": [answer._asdict() for answer in report.answers],
         "findings": report.findings,
         "left_out": report.problems,
         "tables": tables,

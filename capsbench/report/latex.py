@@ -13,7 +13,7 @@ _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\`{}"}
-    | {"±": r"$\pm$", "−": "$-$", "×": r"$\times$", "\n": " "}
+    | {"±": r"$\pm$", "−": "$-$", "×": r"$\times$", "†": r"$^\dagger$", "‡": r"$^\ddagger$", "\n": " "}
 )
 _WHOLE_PART = re.compile(r"(?<![\d.,=])([+−]?\d(?:\d|,\d{3})*)")  # of a number, before its decimal point
 
@@ -24,9 +24,12 @@ def escape(text: str) -> str:
     return re.sub(r"[^\x00-\xff]", lambda match: f"{{[}}U+{ord(match[0]):04X}{{]}}", escaped)
 
 
-def latex_table(table: Table) -> str:
+def latex_table(table: Table, cite: bool = False) -> str:
+    def label(entry: Entry) -> str:
+        return escape(entry.text) + (rf"~\cite{{{entry.cite}}}" if cite and entry.cite else "")
+
     columns = list(zip(*table.rows, strict=True))
-    texts = [[escape(e.text) for e in own] if n < table.labels else _aligned(own) for n, own in enumerate(columns)]
+    texts = [list(map(label, own)) if n < table.labels else _aligned(own) for n, own in enumerate(columns)]
     rows = [" & ".join(row) + r" \\" for row in zip(*texts, strict=True)]
     width = sum(
         2 + max(len(name), *(len(e.text) for e in own)) for name, own in zip(table.columns, columns, strict=True)
@@ -36,8 +39,8 @@ def latex_table(table: Table) -> str:
     lines = []
     for start in range(0, len(rows), ROWS_A_PAGE):
         caption = escape(" ".join([f"{table.title}{', continued' if start else ''}.", *table.notes, *bold]))
-        label = f"tab:{table.name}-{start // ROWS_A_PAGE + 1}" if start else f"tab:{table.name}"
-        lines += [rf"\begin{{{environment}}}[tbp]", r"\centering", rf"\caption{{{caption}}}", rf"\label{{{label}}}"]
+        key = f"tab:{table.name}-{start // ROWS_A_PAGE + 1}" if start else f"tab:{table.name}"
+        lines += [rf"\begin{{{environment}}}[tbp]", r"\centering", rf"\caption{{{caption}}}", rf"\label{{{key}}}"]
         lines += [r"\smallskip", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
         lines += [r"\renewcommand{\bfdefault}{b}% bold digits as wide as the others"] if bold else []
         lines += [rf"\begin{{tabular}}{{{'l' * len(columns)}}}", r"\toprule"]
@@ -51,8 +54,9 @@ def latex_figure(name: str, caption: str) -> str:
     return "\n".join([*lines, rf"\caption{{{escape(caption)}}}", rf"\label{{fig:{name}}}", r"\end{figure}"]) + "\n"
 
 
-def latex_methods(paragraphs: Iterable[str]) -> str:
-    return "\n\n".join([r"\section{Methods}", *map(escape, paragraphs)]) + "\n"
+def latex_methods(paragraphs: Iterable[str], cite: str | None = None) -> str:
+    text = "\n\n".join([r"\section{Methods}", *map(escape, paragraphs)]) + "\n"
+    return text.replace("made with capsbench", rf"made with capsbench~\cite{{{cite}}}") if cite else text
 
 
 def _aligned(entries: Sequence[Entry]) -> list[str]:

@@ -1,104 +1,139 @@
-"""A methods section, written from the records."""
+"""A methods section in prose, written from the records."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
+from capsbench.console import counted, listed
 from capsbench.records.tuning import RATIO
-from capsbench.settings.definition import CHOICES
+from capsbench.settings.definition import CHOICES, DECAY, DECAY_STEPS, WARM_UP
 from capsbench.settings.wording import assignments, typed
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.studies import JudgedStudy
 
-STATISTICS = (
-    "At a given seed, all routers share the split, the batch order, the augmentation and the starting convolutions and "
-    "decoder. The model of the last step is scored, and the test set chooses nothing. Routers are compared by "
-    "two-sided paired t-tests over seeds, at the 5% level after Holm's correction over a study's comparisons on "
-    "each data set. They are called equivalent if two one-sided tests, corrected alike, place the difference within "
-    "the study's margin."
-)
-_NAMED_APART = ("router", "dataset", "preset", "seed")
+OPTIMISERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
+STANDARDISED = {"dataset": "standardised over the training set", "image": "standardised one by one"}
 
 
-def methods(studies: Sequence[JudgedStudy]) -> list[str]:
-    paragraphs = [_study(study, finished) for study in studies if (finished := [arm for arm in study.arms if arm.done])]
-    finished = [arm for study in studies for arm in study.arms if arm.done]
-    return [*paragraphs, _data(finished), STATISTICS, _environment(finished)] if finished else []
-
-
-def _study(study: JudgedStudy, arms: Sequence[Arm]) -> str:
-    datasets, rows = group(arms, lambda arm: arm.dataset), group(arms, lambda arm: arm.label)
-    settings = {name: _settings(own) for name, own in datasets.items()}
-    first, *others = settings.values()
-    common = {name: value for name, value in first.items() if all(own.get(name) == value for own in others)}
-    sentences = [
-        f"Protocol {study.title}. Settings: {assignments(common)}.",
-        f"The margin is {study.statement.margin:g} points.",
+def methods(study: JudgedStudy) -> list[str]:
+    """One paragraph that a paper can take, and one that names every setting."""
+    if not (arms := [arm for arm in study.arms if arm.done]):
+        return []
+    plainest = [
+        min(own, key=lambda arm: (not arm.settings.has_router, len(arm.conditions)))
+        for own in group(arms, lambda arm: arm.dataset).values()
     ]
-    for name, own in datasets.items():
-        seeds = ", ".join(map(str, sorted({seed for arm in own for seed in arm.accuracies})))
-        special = assignments({key: value for key, value in settings[name].items() if key not in common})
-        sentences.append(
-            f"On {name}: {special}{', ' * bool(special)}{own[0].done[0].total_steps:,} steps, seeds {seeds}."
+    seeds = " or ".join(map(str, sorted({len(arm.done) for arm in arms})))
+    sentences = [
+        f"We compared {listed(list(dict.fromkeys(arm.label for arm in arms)))}.",
+        *(sentence for part in (_network, _data, _training) for sentence in _on_each(plainest, part)),
+        _tuning(arms),
+        f"Each was trained with {seeds} seed{'' if seeds == '1' else 's'}. At a given seed, all share the split, the "
+        "order of the batches, the augmentation and the starting weights of their common layers. The model of the last "
+        "step was scored, so the test set chose nothing.",
+        "Differences in test accuracy were paired by seed and judged by two-sided t-tests at the 5% level, with Holm's "
+        "correction over the comparisons on each data set. Two were called equivalent if two one-sided tests, "
+        f"corrected alike, placed their difference within {study.statement.margin:g} points.",
+        _environment(arms),
+    ]
+    return [" ".join(sentences), _every_setting(arms, plainest)]
+
+
+def _on_each(arms: Sequence[Arm], describe: Callable[[Arm], str]) -> list[str]:
+    alike = group(arms, describe).items()
+    return [f"On {listed([arm.dataset for arm in own])}, {text}." for text, own in alike]
+
+
+def _network(arm: Arm) -> str:
+    settings, model = arm.settings, arm.value_of("model")
+    if not settings.takes("types"):
+        return (
+            "the network was one routed layer on the given capsules"
+            if settings.has_router
+            else f"the network was {model}"
         )
-    for label, own in rows.items():
-        start = {"weight_std": "calibrated"} if own[0].settings.capsule_layers > 1 else {}
-        name, options = own[0].settings.method, assignments(own[0].options | start)
-        what = f"the router {name} with {options}" if own[0].settings.has_router else f"the network {name}"
-        sentences.append(f"The row {label} is {what}.")
-    return " ".join([*sentences, _tuning(arms)])
+    parts = [counted(settings.channels, "channel"), f"{counted(settings.types, 'type')} of primary capsule"]
+    parts += [counted(settings.capsule_layers, "routed layer")] if settings.has_router else []
+    parts += [f"the backbone {arm.value_of('backbone')}"] if "backbone" in arm.conditions else []
+    name = "the CapsNet of Sabour et al." if model == "capsnet" else model
+    return f"the network was {name}, with {listed(parts)}"
 
 
-def _settings(arms: Sequence[Arm]) -> Mapping[str, Any]:
-    """Of one data set's arms, but for what is chosen for each."""
-    arm = min(arms, key=lambda arm: (not arm.settings.has_router, len(arm.conditions)))
-    apart = (*_NAMED_APART, arm.tuning and arm.tuning.setting)
-    has_momentum = "momentum" in arm.settings.extension("optimiser").declared("takes", ())
-    idle = [name for name in CHOICES if not arm.settings.takes(name)] + ([] if has_momentum else ["momentum"])
-    return {name: arm.value_of(name) for name in CHOICES if name not in (*apart, *idle)}
+def _data(arm: Arm) -> str:
+    settings, data = arm.settings, arm.done[0].data
+    assert data
+    counts = f"{data.train_images:,} training and {data.test_images or data.independent_test_images or 0:,} test"
+    if settings.input == "capsules":
+        classes = f"{data.objects} of {len(data.classes)} classes"
+        return f"there were {counts} scenes of {data.image[1]} capsules, each with {classes}"
+    changes = {
+        f"cropped to {settings.crop} px": settings.crop,
+        f"shifted by up to {settings.shift} px": settings.shift,
+        "mirrored at random": settings.flip,
+        "varied in brightness and contrast": settings.jitter,
+        STANDARDISED.get(settings.standardise, ""): settings.standardise in STANDARDISED,
+    }
+    treated = listed([change for change, is_made in changes.items() if is_made])
+    images = f"there were {counts} images of {len(data.classes)} classes at {data.image[1]}×{data.image[2]} px"
+    return f"{images}, which in training were {treated}" if treated else images
+
+
+def _training(arm: Arm) -> str:
+    settings, optimiser = arm.settings, arm.value_of("optimiser")
+    loss = f"the {arm.value_of('loss')} loss"
+    loss += (
+        f" plus {typed(settings.recon_weight)} times a decoder's summed squared error" if settings.has_decoder else ""
+    )
+    decay = f" with a weight decay of {typed(settings.weight_decay)}" if settings.weight_decay else ""
+    rate = f"rose linearly over the first {WARM_UP:.0%} of the steps and then fell to zero along a cosine"
+    if settings.schedule == "exponential":
+        rate = f"fell by a factor of {DECAY} every {DECAY_STEPS:,} steps, with no warm-up"
+    return (
+        f"{OPTIMISERS.get(optimiser, optimiser)}{decay} minimised {loss} for {arm.done[0].total_steps:,} steps at a "
+        f"batch size of {settings.batch_size}, in {settings.precision}, and the learning rate {rate}"
+    )
 
 
 def _tuning(arms: Sequence[Arm]) -> str:
-    if not (tuned := {arm: arm.tuning for arm in arms if arm.tuning}):
-        return "Nothing was tuned: all routers share these settings."
-    name, _, is_search, *_ = next(iter(tuned.values()))
-
-    def chosen(arm: Arm) -> str:
-        source = f", from the search with {assignments(tuned[arm].proxy)}" if tuned[arm].proxy else ""
-        return f"{arm.label} on {arm.dataset}, {typed(arm.value_of(name))} (of {len(tuned[arm].scores)}{source})"
-
-    how = (
-        f"Each router's learning rate was chosen by validation accuracy on a seed kept for tuning, from three rates a "
-        f"factor of {RATIO} apart, and more while the best lay at an edge"
-        if is_search
-        else f"{name} was chosen for each router by its mean validation accuracy"
-    )
-    return f"{how}: {'; '.join(map(chosen, tuned))}."
-
-
-def _data(arms: Sequence[Arm]) -> str:
-    def described(arm: Arm) -> str:
-        data = arm.done[0].data
-        assert data
-        sizes = (
-            f"{data.train_images:,} training and {data.test_images or data.independent_test_images or 0:,} test images"
-        )
-        return f"{arm.dataset}, {len(data.classes)} classes, {sizes} of {'x'.join(map(str, data.image))}"
-
-    return f"Data: {_distinct(map(described, arms))}."
+    if not (tunings := [arm.tuning for arm in arms if arm.tuning]):
+        return f"Nothing was tuned, and the peak learning rate was {_distinct(typed(arm.settings.lr) for arm in arms)}."
+    if not tunings[0].is_search:
+        return f"For each router, {tunings[0].setting} was chosen by its mean validation accuracy."
+    proxies = _distinct(assignments(tuning.proxy) for tuning in tunings if tuning.proxy)
+    return (
+        "Each one's peak learning rate was chosen by validation accuracy, on a seed that was kept for that, from three "
+        f"rates a factor of {RATIO} apart and from more while the best lay at an edge."
+    ) + (f" Some searches ran with {proxies}." if proxies else "")
 
 
 def _environment(arms: Sequence[Arm]) -> str:
     found = [record.environment for arm in arms for record in arm.done if record.environment]
-    code = (
-        " ".join(filter(None, (f"capsbench {e.code.get('version', '')}".strip(), e.code.get("commit")))) for e in found
-    )
-    libraries = (f"{name} {version}" for e in found for name, version in e.libraries.items())
-    kernels = _distinct(name for arm in arms for record in arm.done for name in record.execution.kernels)
-    software = "; ".join(filter(None, (_distinct(code), _distinct(libraries))))
-    return (
-        f"Software: {software}. Hardware: {_distinct(e.hardware.label for e in found)}. Kernels: {kernels or 'torch'}."
-    )
+    versions = _distinct(environment.code.get("version", "unknown") for environment in found)
+    torches = _distinct(environment.libraries.get("torch", "unknown") for environment in found)
+    hardware = _distinct(environment.hardware.name for environment in found)
+    return f"The runs were made with capsbench {versions} and torch {torches}, on {hardware}."
+
+
+def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
+    def settings(arm: Arm) -> str:
+        apart = ["router", "dataset", "preset", "seed", arm.tuning and arm.tuning.setting]
+        apart += [] if "momentum" in arm.settings.extension("optimiser").declared("takes", ()) else ["momentum"]
+        return assignments({n: arm.value_of(n) for n in CHOICES if n not in apart and arm.settings.takes(n)})
+
+    sentences = ["In full.", *_on_each(plainest, settings)]
+    for label, own in group(arms, lambda arm: arm.label).items():
+        start = {"weight_std": "calibrated"} if own[0].settings.capsule_layers > 1 else {}
+        chosen = [f"{a.tuning.setting}={typed(a.value_of(a.tuning.setting))} on {a.dataset}" for a in own if a.tuning]
+        if facts := ", ".join(filter(None, [assignments(own[0].options | start), *chosen])):
+            sentences.append(f"For {label}: {facts}.")
+    records = [record for arm in arms for record in arm.done]
+    found = [record.environment for record in records if record.environment]
+    sources = {
+        "Commits": (environment.code.get("commit", "unknown") for environment in found),
+        "Libraries": (f"{name} {version}" for e in found for name, version in e.libraries.items()),
+        "Hardware": (environment.hardware.label for environment in found),
+        "Kernels": (name for record in records for name in record.execution.kernels or ["torch"]),
+    }
+    return " ".join([*sentences, *(f"{name}: {'; '.join(sorted(set(own)))}." for name, own in sources.items())])
 
 
 def _distinct(texts: Iterable[str]) -> str:
-    return "; ".join(sorted(set(texts)))
+    return listed(sorted(set(texts)))

@@ -43,9 +43,13 @@ def throughputs(arm: Arm, benches: Sequence[Bench]) -> dict[str, dict[int, float
 
 
 def step_time_ratio(arm: Arm, control: Arm, benches: Sequence[Bench]) -> float | None:
-    """On the machines that timed both."""
-    ours, theirs = throughputs(arm, benches), throughputs(control, benches)
-    ratios = [median(theirs[name].values()) / median(ours[name].values()) for name in ours if name in theirs]
+    """Within each benchmark that timed both; or else from runs on the machines that had both alone."""
+    ours, theirs = (
+        {id(b): m.timings["step"].median for b, m in _benchmarked(side, benches)} for side in (arm, control)
+    )
+    if not (ratios := [ours[bench] / theirs[bench] for bench in ours if bench in theirs]):
+        fast, faster = throughputs(arm, ()), throughputs(control, ())
+        ratios = [median(faster[name].values()) / median(fast[name].values()) for name in fast if name in faster]
     return median(ratios) if ratios else None
 
 

@@ -1,5 +1,6 @@
 """How every figure looks."""
 
+import io
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from itertools import cycle
 
 import matplotlib as mpl
 import seaborn as sns
+from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 
 from capsbench.console import say
@@ -14,27 +16,16 @@ from capsbench.extensions.finding import builtin
 from capsbench.settings.names import controls
 from capsbench.settings.study import main_routers
 
-# Okabe and Ito's colours, then Tol's: colour-blind readers can tell them apart.
-COLOURS = (
-    "#555555",
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#D55E00",
-    "#332288",
-    "#999933",
-    "#661100",
-    "#AA4499",
-)
+# Okabe and Ito's colours, then Tol's, which colour-blind readers can tell apart best.
+_OKABE_ITO = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+COLOURS = (*_OKABE_ITO, "#332288", "#999933", "#661100", "#AA4499", "#EE3377", "#BBBBBB", "#225555", "#BBCC33")
 SPARE_COLOURS = ("#882255", "#44AA99", "#117733", "#DDCC77", "#6699CC")
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    """For print at column width. Matplotlib warns of each character that no font has; this says so once."""
+def house_style(for_slides: bool = False) -> Iterator[None]:
+    """By default for print at column width. Matplotlib warns of each character that no font has; this says so once."""
     installed = set(fontManager.get_font_names())
     own: dict[str, object] = {
         "text.parse_math": False,
@@ -43,12 +34,21 @@ def house_style() -> Iterator[None]:
         "axes.formatter.useoffset": False,
     }
     own |= {"font.family": [font for font in FONTS if font in installed], "lines.markersize": 3.5}
-    style = sns.axes_style("whitegrid") | sns.plotting_context("paper", font_scale=0.85) | own
+    own |= {"savefig.dpi": 150} if for_slides else {}
+    style = sns.axes_style("whitegrid") | sns.plotting_context("paper", font_scale=1.15 if for_slides else 0.85) | own
     with mpl.rc_context(style), warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph")
         yield
     if any("Glyph" in str(warning.message) for warning in caught):
         say("Some characters are drawn as boxes, since no font here has them. Noto Sans CJK has Chinese.")
+
+
+def saved(figure: Figure) -> dict[str, bytes]:
+    """By suffix. The same figure gives the same bytes."""
+    figure.savefig(png := io.BytesIO(), format="png")
+    figure.set_layout_engine("none")  # it is laid out now
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
 def router_colours(methods: Iterable[str]) -> dict[str, str]:

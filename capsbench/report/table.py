@@ -9,12 +9,14 @@ from typing import NamedTuple
 from capsbench.records.schema import Record
 from capsbench.settings.definition import digest
 from capsbench.verdicts.arms import Arm, dataset_order, group
+from capsbench.verdicts.studies import JudgedStudy
 
 BLANK = "n/a"
 LONGEST_SLUG = 120
 METHODS = "methods"
 # The parts of a report that can be asked for, each with how its tables' names start.
 SECTIONS = {
+    "leaderboard": ("leaderboard",),
     "accuracy": ("accuracy", "assignment", "affine", "reconstruction"),
     "verdicts": ("verdicts",),
     "ranking": ("ranking",),
@@ -37,6 +39,8 @@ class Entry(NamedTuple):
     n: int | None = None
     arm: Arm | None = None
     is_best: bool = False  # and a verdict supports that
+    cite: str | None = None  # a key in references.bib
+    by_seed: Mapping[int, float] = {}  # what `value` is the mean of
 
 
 @dataclass
@@ -47,7 +51,12 @@ class Table:
     rows: list[list[Entry]]
     labels: int  # how many of the first columns name the row
     notes: list[str] = field(default_factory=list)
-    study: str | None = None  # the name of the one that it belongs to
+    study: JudgedStudy | None = None
+
+    @property
+    def heading(self) -> str:
+        """Its title, where its study is known."""
+        return self.title.removesuffix(f": {self.study.title}") if self.study else self.title
 
     @property
     def section(self) -> str:
@@ -72,15 +81,15 @@ def signed(value: float, digits: int = 2) -> str:
 def summary(
     arm: Arm, read: Callable[[Record], float | None], scale: float = 100, digits: int = 2, full: bool = False
 ) -> Entry:
-    """The mean over a arm's finished runs. `full` adds the sample standard deviation and n."""
-    values = [scale * value for record in arm.done if (value := read(record)) is not None]
-    if not values:
+    """The mean over an arm's finished runs. `full` adds the sample standard deviation and n."""
+    by_seed = {record.settings.seed: scale * value for record in arm.done if (value := read(record)) is not None}
+    if not (values := list(by_seed.values())):
         return Entry(BLANK, arm=arm)
     mean, spread = fmean(values), stdev(values) if len(values) > 1 else None
     text = f"{mean:,.{digits}f}"
     if full:
         text += f"{'' if spread is None else f' ± {spread:,.{digits}f}'} (n={len(values)})"
-    return Entry(text, mean, spread, len(values), arm)
+    return Entry(text, mean, spread, len(values), arm, by_seed=by_seed)
 
 
 def by_dataset(name: str, title: str, arms: Sequence[Arm], entry: Callable[[Arm], Entry], hole: str = BLANK) -> Table:
@@ -94,8 +103,6 @@ def by_dataset(name: str, title: str, arms: Sequence[Arm], entry: Callable[[Arm]
 
 
 def by_arm(name: str, title: str, arms: Sequence[Arm], columns: Mapping[str, Callable[[Arm], Entry]]) -> Table:
-    """A row for each arm. A protocol that all share goes into the title."""
-    rows = [[*map(Entry, (a.protocol, a.dataset, a.router)), *(entry(a) for entry in columns.values())] for a in arms]
-    if len({arm.protocol for arm in arms}) != 1:
-        return Table(name, title, ["Protocol", "Data set", "Router", *columns], rows, labels=3)
-    return Table(name, f"{title}: {arms[0].protocol}", ["Data set", "Router", *columns], [row[1:] for row in rows], 2)
+    """For the arms of one study: a row for each."""
+    rows = [[Entry(arm.column), Entry(arm.label), *(entry(arm) for entry in columns.values())] for arm in arms]
+    return Table(name, title, ["Data set", "Router", *columns], rows, labels=2)

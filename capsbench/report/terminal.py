@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from capsbench.console import command_lines, table_lines, wrapped
 from capsbench.report.answers import answers
 from capsbench.report.build import Report
+from capsbench.report.leaderboard import placing
 from capsbench.report.table import BLANK, Table
 from capsbench.report.verdicts import STATUS_NOTES
 from capsbench.verdicts.studies import JudgedStudy
@@ -13,20 +14,19 @@ SCREEN_LINES = 24
 
 
 def answer_lines(report: Report) -> list[str]:
-    """The study that was run last, and as many of the others as fit the screen. Those with verdicts come first."""
+    """Any leaderboard, and a line for each study. Then the one that was run last, and as many others as fit."""
 
     def order(study: JudgedStudy) -> tuple[bool, float]:
         began = (record.started.timestamp() for arm in study.arms for record in arm.runs.values())
         return any(comparison.verdict for comparison in study.comparisons), max(began, default=0)
 
-    shown: list[str] = []
-    left = []
+    shown, left, is_first = overview_lines(report), [], True
     for study in sorted(report.studies, key=order, reverse=True):
         lines = _study_lines(study, report)
-        if shown and len(shown) + len(lines) + 4 > SCREEN_LINES:
+        if not is_first and len(shown) + len(lines) + 4 > SCREEN_LINES:
             left.append(study.name)
         elif lines:
-            shown += ["", *lines] if shown else lines
+            shown, is_first = [*shown, "", *lines] if shown else lines, False
     shown = shown or tables_lines(report.only(["bench"]).tables)[:-1]
     notes = [f"More with --study: {', '.join(dict.fromkeys(left))}."] if left else []
     notes += [f"Left out: {problem}" for problem in report.problems]
@@ -34,8 +34,21 @@ def answer_lines(report: Report) -> list[str]:
     return [*shown, "", *(line for note in notes for line in wrapped(note, "", "  "))]
 
 
+def overview_lines(report: Report) -> list[str]:
+    lines = [line for table in report.leaderboards for line in (*_table_lines(table), "")]
+    answers = report.answers if len(report.answers) > 1 or len(report.studies) > 1 else []
+    return (
+        [*lines, *(line for answer in answers for line in wrapped(str(answer), "", "    "))] if answers else lines[:-1]
+    )
+
+
+def entry_lines(report: Report) -> list[str]:
+    (study,) = report.studies
+    return [*tables_lines(report.leaderboards), *wrapped(f"{report.answers[0].text} {placing(study)}")]
+
+
 def _study_lines(study: JudgedStudy, report: Report) -> list[str]:
-    own = {t.name.partition("-")[0]: t for t in reversed(report.tables) if t.title.endswith(study.title)}
+    own = {table.name.partition("-")[0]: table for table in reversed(report.tables) if table.study is study}
     if "accuracy" not in own:
         return []
     table = own["accuracy"]

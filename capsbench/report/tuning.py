@@ -43,4 +43,5 @@ def _validation(arm: Arm) -> Entry:
     (record,) = arm.runs.values()
     if (accuracy := validation_accuracy(record)) is None:
         return Entry(record.status.replace("running", "unfinished"), arm=arm)
-    return Entry(f"{100 * accuracy:.2f}{'' if record.has_learned else ', collapsed'}", 100 * accuracy, n=1, arm=arm)
+    text = f"{100 * accuracy:.2f}{'' if record.has_learned else ', collapsed'}"
+    return Entry(text, 100 * accuracy, n=1, arm=arm, by_seed={record.settings.seed: 100 * accuracy})

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from capsbench.errors import UserError
 from capsbench.routing.matrices import use_matrix_weights
-from capsbench.routing.registry import make_router
-from capsbench.routing.router import Capsules, Router, route_children
+from capsbench.routing.registry import router_of_shape
+from capsbench.routing.router import Capsules, Router, Shape, route_children
 
 
 class ConvCapsules(nn.Module):
@@ -38,7 +38,8 @@ class ConvCapsules(nn.Module):
         if min(kernel_size, stride) < 1 or padding < 0:
             raise UserError("kernel_size and stride must be positive, and padding cannot be negative.")
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.router = make_router(router, kernel_size**2 * in_types, out_types, in_dim, out_dim, in_types, **options)
+        shape = Shape(kernel_size**2 * in_types, out_types, in_dim, out_dim, in_types, (kernel_size, kernel_size))
+        self.router = router_of_shape(router, shape, options)
         if matrix:
             use_matrix_weights(self.router)
         self.router.join_stack(is_last=False)

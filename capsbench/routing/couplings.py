@@ -77,7 +77,7 @@ def hides_couplings(router: Router, u: Tensor, *activation: Tensor) -> bool:
         def __init__(self, u: Tensor, weight: Tensor, zero_logit: bool = False, bf16: bool = False) -> None:
             self.u, self.zero_logit, self.bf16 = u, zero_logit, bf16
             self.inner = Votes(u, weight, zero_logit, bf16)
-            for name in ("total", "uniform", "weighted", "agree", "moments"):
+            for name in ("total", "uniform", "weighted", "dot", "agree", "moments"):
                 setattr(self, name, torch.no_grad()(getattr(self.inner, name)))
 
         weight = property(lambda self: give(self.inner.weight, weights_given))

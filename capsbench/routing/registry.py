@@ -20,15 +20,27 @@ def make_router(
     in_dim: int = 8,
     out_dim: int = 16,
     types: int = 1,
+    *,
+    grid: tuple[int, int] | None = None,
     **options: Any,
 ) -> Router:
     """A router for any network: `router(u)` takes [B, children, in_dim] and gives `.pose` and `.presence`.
 
-    `name` is a built-in or installed router, a .py file or a class. `types` matters only with `shared_weights`.
+    `name` is a built-in or installed router, a .py file or a class. The children may lie on a `grid` of
+    height and width, row by row, with `types` of them at each position.
     """
-    kind = name if isinstance(name, type) else router_class(find("router", str(name)))
-    shown = name.__name__ if isinstance(name, type) else Path(name).stem
-    return kind(Shape(children, parents, in_dim, out_dim, types), check_options(shown, kind, options))
+    if "grid" in _class_of(name).Options.model_fields and grid is not None:  # an option of its own comes first
+        options, grid = options | {"grid": grid}, None
+    return router_of_shape(name, Shape(children, parents, in_dim, out_dim, types, grid), options)
+
+
+def router_of_shape(name: str | Path | type[Router], shape: Shape, options: Mapping[str, Any]) -> Router:
+    kind, shown = _class_of(name), name.__name__ if isinstance(name, type) else Path(name).stem
+    return kind(shape, check_options(shown, kind, options))
+
+
+def _class_of(name: str | Path | type[Router]) -> type[Router]:
+    return name if isinstance(name, type) else router_class(find("router", str(name)))
 
 
 def router_class(extension: Extension) -> type[Router]:

@@ -1,6 +1,6 @@
 """The base class of every router."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import ClassVar, Literal, NamedTuple, cast
@@ -29,12 +29,42 @@ class Capsules(NamedTuple):
         return cls(pose, torch.linalg.vector_norm(pose, dim=-1))
 
 
-class Shape(NamedTuple):
+class _Sizes(NamedTuple):
     children: int  # I
     parents: int  # J
     in_dim: int  # K
     out_dim: int  # D
     types: int = 1  # child i is of type i % types, at position i // types
+
+
+class Shape(_Sizes):
+    """A router's five sizes, as which it unpacks; and the height and width of its children's grid, if they have one."""
+
+    grid: tuple[int, int] | None = None
+
+    def __new__(
+        cls, children: int, parents: int, in_dim: int, out_dim: int, types: int = 1, grid: Sequence[int] | None = None
+    ) -> "Shape":
+        shape = super().__new__(cls, children, parents, in_dim, out_dim, types)
+        if grid is not None:
+            if len(grid) != 2 or min(grid) < 1 or grid[0] * grid[1] * types != children:
+                raise UserError(
+                    f"A grid of {list(grid)} positions with {types} types does not hold {children} children."
+                )
+            shape.grid = grid[0], grid[1]
+        return shape
+
+    def child_types(self) -> Tensor:
+        """int64 [I]."""
+        return torch.arange(self.children) % self.types
+
+    def child_positions(self) -> Tensor:
+        """Each child's row and column, int64 [I, 2]."""
+        if self.grid is None:
+            raise UserError(
+                "These children lie on no grid. A router that cannot do without one sets needs_grid = True."
+            )
+        return torch.cartesian_prod(*map(torch.arange, self.grid)).repeat_interleave(self.types, dim=0)
 
 
 class Extras(NamedTuple):
@@ -54,6 +84,7 @@ class Router(PicklesWithSource, nn.Module):
         shared_weights: bool = False  # one W for each type of child, whatever its position
         zero_logit: bool = False  # an extra logit in the softmax, for "none of these parents"
 
+    needs_grid: ClassVar[bool] = False  # True if it cannot route children that lie on none
     capturable: ClassVar[bool] = True  # False if Python state or branches on values steer `route`
     normalised_over: ClassVar[Literal["parents", "children"] | None] = "parents"  # where its couplings sum to 1
 
@@ -64,6 +95,8 @@ class Router(PicklesWithSource, nn.Module):
         super().__init__()
         if min(shape) < 1 or shape.children % shape.types:
             raise UserError(f"Sizes must be positive, and children a multiple of types: {shape}.")
+        if self.needs_grid and shape.grid is None:
+            raise UserError(f"The router {type(self).__name__} needs children on a grid, and these lie on none.")
         self.shape, self.options = shape, options
         self.votes_type: type[Votes] = FusedVotes
         rows = shape.types if options.shared_weights else shape.children

@@ -4,17 +4,15 @@ B images, I children of K dimensions, J parents of D dimensions.
 """
 
 import math
-from functools import reduce
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from capsbench.kernels.given import dot_products, weighted_sum
 from capsbench.kernels.matmul import tensordot
 from capsbench.kernels.passes import run_pass
-from capsbench.kernels.tiles import child_tiles
 
 EPSILON = 1e-6
 
@@ -71,10 +69,13 @@ class Votes:
             return self._contract(self.u, self.weight * c[:, None, :, None])
         return torch.einsum("bij,bijd->bjd", c, self.dense())
 
+    def dot(self, q: Tensor) -> Tensor:
+        """`V_ij . q_j`, [B, I, J], for `q` [B, J, D], or [J, D] for all images."""
+        return torch.einsum("bijd,bjd->bij", self.dense(), q.expand(self.u.shape[0], *self.weight.shape[2:]))
+
     def agree(self, q: Tensor, detach: bool = False) -> Tensor:
         """`sum_i softmax_j(V_ij . q_j) V_ij`, [B, J, D], for `q` [B, J, D], or [J, D] for all images."""
-        q = q.expand(self.u.shape[0], *self.weight.shape[2:])
-        return self.weighted(self.couple(torch.einsum("bijd,bjd->bij", self.dense(), q), detach))
+        return self.weighted(self.couple(Votes.dot(self, q), detach))
 
     def moments(
         self, activation: Tensor, fit: Gaussians | None = None, detach: bool = False
@@ -117,10 +118,10 @@ class FusedVotes(Votes):
     def weighted(self, c: Tensor) -> Tensor:
         if c.dim() == 2 or self._stored is not None:
             return super().weighted(c)
-        rows = child_tiles(self.u, self.weight)[0].stop
-        tiles = zip(c.split(rows, dim=1), self.u.split(rows, dim=1), self.weight.split(rows), strict=True)
-        sums = (checkpoint(_weigh, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles)
-        return reduce(torch.add, sums)
+        return weighted_sum(self.u, self.weight, c.to(self.u.dtype).expand(*self.u.shape[:2], self.weight.shape[2]))
+
+    def dot(self, q: Tensor) -> Tensor:
+        return dot_products(self.u, self.weight, q.to(self.u.dtype).expand(self.u.shape[0], *self.weight.shape[2:]))
 
     def agree(self, q: Tensor, detach: bool = False) -> Tensor:
         return self._run("agree", [q.expand(self.u.shape[0], *self.weight.shape[2:])], detach)
@@ -134,8 +135,3 @@ class FusedVotes(Votes):
     def _run(self, kind: str, inputs: list[Tensor], detach: bool) -> Tensor:
         tensors = [tensor.to(self.u.dtype).contiguous() for tensor in (self.u, self.weight, *inputs)]
         return run_pass(kind, tensors, self.zero_logit, self.bf16, detach)
-
-
-def _weigh(c: Tensor, u: Tensor, weight: Tensor) -> Tensor:
-    coupled = c.permute(2, 0, 1).contiguous()[..., None] * u  # [J, B, i, K]
-    return torch.bmm(coupled.flatten(2), weight.flatten(0, 1).transpose(0, 1)).transpose(0, 1)

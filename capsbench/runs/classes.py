@@ -92,7 +92,7 @@ def _routes_alike(*kinds: type) -> bool:
         with configured(torch.device("cpu")):
             torch.default_generator.manual_seed(0)
             try:
-                router = kind(Shape(6, 3, 8, 16, 2), kind.Options()).eval()
+                router = kind(Shape(6, 3, 8, 16, 2, (1, 3)), kind.Options()).eval()
                 return repr([output.tolist() for output in router(squash(torch.randn(2, 6, 8)))])
             except Exception as error:  # the run will show it
                 return type(error)

@@ -14,19 +14,22 @@ from PIL import Image
 from torch import Tensor
 
 from capsbench.console import say
+from capsbench.data.dataset import Split
 from capsbench.data.images import as_rgb
+from capsbench.data.scenes import overlay, to_pixels
 from capsbench.data.splits import Splits
 from capsbench.errors import UserError, describe
 from capsbench.extensions.fingerprint import source_hash
-from capsbench.files import CannotWrite, make_writable_folder, remove_drafts, replacing
+from capsbench.files import CannotWrite, make_writable_folder, remove_drafts, replacing, write_atomically
 from capsbench.kernels.backends import cpu_backend, notice_if_not_built
 from capsbench.kernels.guard import has_bf16
 from capsbench.model.flops import measure_flops
 from capsbench.model.networks import count_parameters
 from capsbench.probes.assignment import score_assignment
 from capsbench.probes.evidence import gather_evidence
+from capsbench.probes.routes import EXAMPLES, routed_examples
 from capsbench.records.folders import RunFolder
-from capsbench.records.schema import FORMAT_VERSION, Data, Execution, Metrics, Record
+from capsbench.records.schema import FORMAT_VERSION, Couplings, Data, Execution, Metrics, Record
 from capsbench.runs.environment import environment
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import all_options
@@ -34,7 +37,7 @@ from capsbench.runs.tensors import load_checkpoint, save_checkpoint, save_tensor
 from capsbench.settings.definition import Settings
 from capsbench.stop import Stop, Stopped
 from capsbench.training.device import configured, find_device
-from capsbench.training.evaluation import is_right, predicted
+from capsbench.training.evaluation import Evaluator, is_right, predicted
 from capsbench.training.loop import NotFinite, Training, task_of
 from capsbench.training.memory import explaining_memory
 
@@ -106,6 +109,18 @@ def new_record(settings: Settings) -> Record:
         router_sha256=settings.router_source and source_hash(settings.router_source),
         started=datetime.now(UTC),
     )
+
+
+def store_couplings(folder: RunFolder, record: Record, evaluator: Evaluator, splits: Splits) -> None:
+    """For the explorer, on a few test images."""
+    few, truth = splits.test.sample(EXAMPLES), splits.dataset.truth
+    wholes = truth and Split(truth.wholes, truth.wholes).sample(len(splits.test.labels)).sample(EXAMPLES).images
+    with evaluator.evaluating():
+        images = overlay(to_pixels(few.images)).to(evaluator.device)
+        examples = routed_examples(evaluator.network, images, few.labels.shape[1], few.labels, wholes)
+    if examples:
+        couplings = Couplings(weights_sha256=str(record.weights_sha256), examples=examples)
+        write_atomically(folder.couplings, couplings.model_dump_json().encode())
 
 
 def record_failure(folder: RunFolder, record: Record, cause: str) -> None:
@@ -219,7 +234,7 @@ def _train(
 
 
 def _score(training: Training, record: Record, folder: RunFolder, peak_memory: int | None) -> None:
-    """Measures the trained network, and writes its weights, its predictions and a picture."""
+    """Measures the trained network, and writes its weights, its predictions, a picture and some couplings."""
     evaluator, splits = training.evaluator, training.splits
     test = evaluator.score(splits.test, reconstruct=True)
     if not (test.presence.isfinite().all() and math.isfinite(test.reconstruction_mse or 0)):
@@ -250,6 +265,8 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
 
     record.weights_sha256 = save_tensors(folder.weights, training.network.state_dict())
     save_tensors(folder.predictions, {"label": test.labels, "prediction": guesses, "presence": test.presence})
+    if not record.settings.is_tuning:
+        store_couplings(folder, record, evaluator, splits)
     images, drawn = evaluator.reconstruct(splits.test.sample(12))
     if drawn is not None:
         with replacing(folder.picture) as file:

@@ -1,25 +1,34 @@
 """A finished run as a model, with its preprocessing."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from capsbench.console import counted, say
 from capsbench.data.images import as_tensor, read_image
 from capsbench.data.pixels import notice_clipping
 from capsbench.data.scenes import to_pixels
+from capsbench.errors import UserError
+from capsbench.kernels.backends import needs_plain_operators
 from capsbench.model.networks import Task, build_network
-from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder, find_run
+from capsbench.probes.routes import watch_routes
+from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder, find_model
 from capsbench.records.schema import Record
 from capsbench.routing.router import Capsules
+from capsbench.runs.exporting import exportable
 from capsbench.runs.resolve import own_settings
 from capsbench.runs.tensors import load_weights
 from capsbench.training.device import one_at_a_time
+from capsbench.training.evaluation import predicted
 
 FORMAT_1_SCALE = (0, 65535)  # such a run read 16-bit images by their container
+SLACK = 0.35  # beyond [0, 1], for a caller's own noise or attack
 
 
 class Prediction(NamedTuple):
@@ -28,42 +37,122 @@ class Prediction(NamedTuple):
 
 
 class TrainedModel(nn.Module):
-    """Takes images [B, C, H, W] in [0, 1], such as `preprocess` gives, and returns `.pose` and `.presence`."""
+    """Takes images [B, C, H, W] in [0, 1], such as `preprocess` gives, and returns `.pose` and `.presence`.
+
+    A model of capsules takes [B, I, K].
+    """
 
     def __init__(self, folder: RunFolder, record: Record, trust_source: bool) -> None:
         super().__init__()
         weights = load_weights(folder, record)
         assert record.data
         self.record, self.data, self.classes = record, record.data, record.data.classes
+        self.takes_capsules = record.settings.input == "capsules"
         with one_at_a_time:
             self.network = build_network(own_settings(record, trust_source), Task(self.data.image, len(self.classes)))
         self.network.float().load_state_dict(weights)
         self.eval()
 
     def forward(self, images: Tensor) -> Capsules:
-        return self.network(images)
+        """The poses [B, J, D] and presences [B, J] of the classes."""
+        if not needs_plain_operators() and not torch.compiler.is_compiling():
+            self._notice_range(images)
+        try:
+            return exportable(self.network(images))
+        except (UserError, RuntimeError) as error:
+            if list(images.shape[1:]) == (wanted := list(self.data.image[self.takes_capsules :])):
+                raise
+            advice = "" if self.takes_capsules else " model.preprocess resizes images."
+            raise UserError(
+                f"The model takes {['batch', *wanted]}, not {list(images.shape)}.{advice}".replace("'", "")
+            ) from error
 
-    def preprocess(self, files: Iterable[str | Path]) -> Tensor:
-        """Image files, read as the training images were."""
+    def preprocess(self, files: Iterable[Any]) -> Tensor:
+        """A batch, made as the training images were, from files, Pillow images, arrays or tensors.
+
+        An array is [H, W], [H, W, C] or [C, H, W]: bytes, or floats in [0, 1]. A model of capsules takes [I, K].
+        """
+        device = next(self.parameters()).device
+        given = [files] if isinstance(files, str | Path | Image.Image) else files
+        if isinstance(given, Tensor | np.ndarray) and self._is_one(given.shape):
+            given = [given]
+        if not (given := list(given)):
+            raise UserError("There is no image to read.")
+        if self.takes_capsules:
+            if any(isinstance(scene, str | Path | Image.Image) for scene in given):
+                raise UserError(f"This model takes arrays of capsules {list(self.data.image[1:])}, and no images.")
+            return torch.stack([torch.as_tensor(scene) for scene in given]).to(device, torch.float32)
+
         colours, height, width = self.data.image
         full = self.data.uncropped or (height, width)
         top, left = (full[0] - height) // 2, (full[1] - width) // 2
         scale = self.data.pixel_scale or (FORMAT_1_SCALE if self.record.format_version == 1 else None)
-        pictures = [read_image(Path(file), *full, scale) for file in files]
+        pictures = [read_image(self._readable(file), *full, scale) for file in given]
         if (deep := [picture.extent for picture in pictures if picture.extent]) and scale:
             notice_clipping(deep, scale)
         elif deep:
             say(f"The model was trained on 8 bits, so each of {counted(len(deep), 'deep image')} is scaled by itself.")
         images = torch.stack([as_tensor(picture.image, colours) for picture in pictures])
-        return to_pixels(images[:, top : top + height, left : left + width]).to(next(self.parameters()).device)
+        return to_pixels(images[:, top : top + height, left : left + width]).to(device)
 
     @torch.no_grad()
-    def predict(self, files: Iterable[str | Path]) -> list[Prediction]:
+    def predict(self, files: Iterable[Any]) -> list[Prediction]:
+        """The classes of whatever `preprocess` takes."""
         rows = torch.cat([self(batch).presence for batch in self.preprocess(files).split(128)]).tolist()
         presences = [dict(zip(self.classes, row, strict=True)) for row in rows]
         return [Prediction(sorted(p, key=p.__getitem__, reverse=True)[: self.data.objects], p) for p in presences]
 
+    def couplings(self, images: Tensor) -> Tensor:
+        """Those of the last router, at each pass: [passes, B, I, J]."""
+        self(images[:1])  # for its checks
+        if not (routes := watch_routes(self.network, images)):
+            raise UserError("This network has no router, or its router does not show its couplings.")
+        return routes.couplings.to(images.device)
+
+    def reconstruct(self, images: Tensor, labels: Tensor | Sequence[int] | None = None) -> Tensor:
+        """What the decoder draws from the predicted class, or from `labels` [B]: [B, C, H, W].
+
+        With several labels for an image, as overlapping digits have, it is [B, objects, C, H, W].
+        """
+        if not self.network.decoder:
+            raise UserError("This network was trained without a decoder.")
+        pose, presence = self(images)
+        chosen = predicted(presence, self.data.objects).squeeze(1) if labels is None else torch.as_tensor(labels)
+        if chosen.shape[:1] != (len(images),) or chosen.min() < 0 or chosen.max() >= len(self.classes):
+            raise UserError(
+                f"Give a label from 0 to {len(self.classes) - 1} for each of {counted(len(images), 'image')}."
+            )
+        drawn = self.network.decoder(pose, chosen.to(pose.device).reshape(len(images), -1))
+        return drawn if chosen.dim() > 1 else drawn[:, 0]
+
+    def _is_one(self, shape: Sequence[int]) -> bool:
+        """And not a batch. Three axes with one or three channels first are one image."""
+        return len(shape) == 2 or (len(shape) == 3 and not self.takes_capsules and bool({shape[0], shape[2]} & {1, 3}))
+
+    def _readable(self, given: Any) -> Path | Image.Image | np.ndarray:
+        if isinstance(given, str | Path | Image.Image):
+            return given if isinstance(given, Image.Image) else Path(given)
+        array = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+        if array.ndim not in (2, 3) or array.dtype.kind not in "biuf":
+            raise UserError(f"An image is a file, a Pillow image, or an array with 2 or 3 axes; not {given!r:.60}.")
+        array = np.moveaxis(array, 0, 2) if array.ndim == 3 and array.shape[0] < array.shape[2] > 4 else array
+        if self.data.pixel_scale or array.dtype == np.uint8:
+            return array
+        full = 1 if array.dtype.kind in "bf" else 255
+        self._notice_range(torch.from_numpy(array / full))
+        return (array * (255 / full)).round().clip(0, 255).astype(np.uint8)
+
+    def _notice_range(self, images: Tensor) -> None:
+        if images.numel() and not (self.takes_capsules or images.is_meta):
+            least, most = images.detach().amin().item(), images.detach().amax().item()
+            if least < -SLACK or most > 1 + SLACK:
+                message = "The model takes pixels in [0, 1], and normalises them itself. These lie well outside that."
+                warnings.warn(message, stacklevel=4)
+
 
 def load(run: str | Path, results_dir: str | Path = DEFAULT_RESULTS_DIR, *, trust_source: bool = False) -> TrainedModel:
-    """The model of a run, given by its id or its folder: on the CPU, in float32 and in evaluation mode."""
-    return TrainedModel(*find_run(run, Path(results_dir)), trust_source)
+    """The model of a run, given by its id or its folder: on the CPU, in float32 and in evaluation mode.
+
+    `"example"` is a small MNIST model that ships with capsbench.
+    """
+    return TrainedModel(*find_model(run, Path(results_dir)), trust_source)

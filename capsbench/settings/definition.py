@@ -15,6 +15,8 @@ TUNING_SEED = 1_000_003  # kept for choosing learning rates; no table of test ac
 LABELS = {"preset", "dataset", "data_path", "router_path", "paths"}  # they name things and shape no number
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
 POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
+WARM_UP = 0.05  # of the steps, under the cosine schedule
+DECAY, DECAY_STEPS, LEAST_RATE = 0.96, 2000, 1e-6  # under the exponential one, as in Sabour et al.'s code
 
 Option = bool | int | float | str | None | list[Any]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]

@@ -11,21 +11,19 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from capsbench.console import listed
+from capsbench.console import counted, listed
 from capsbench.errors import UserError, invalid, unknown
 from capsbench.settings.choices import ALIASES, OPTION, SHORTHANDS, Choices, check_choice, literal
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, TUNING_SEED
-from capsbench.settings.names import find_dataset
 
 MAX_CELLS = 100_000
 MAX_FILE_BYTES = 1_000_000
 STUDIES = Path(__file__).parent / "studies"
 
-ENTERED = "small"  # the study that `enter` adds a router to
 MARGIN = 0.5  # points of accuracy, unless a study states its own
 EACH, ALL, PRESET = "each", "all", "preset"  # in comparisons: any router, every pair, and a setting's usual value
 TUNE, TUNE_ON = "tune", "tune_on"  # axes that say how a run gets its learning rate
-STATEMENT = ("name", "question", "baseline", "comparisons", "margin", "claims")
+STATEMENT = ("name", "question", "baseline", "comparisons", "margin", "claims", "version")
 
 Grid = dict[str, Sequence[Any]]  # each axis and its values
 
@@ -51,6 +49,8 @@ class Study(BaseModel):
     comparisons: list[str] = []  # such as "em vs none"
     margin: float = Field(gt=0, le=100)  # in points: a smaller difference does not matter
     claims: list[str] = []  # the papers' conclusions that it tests
+    version: int | None = Field(None, ge=1)  # of a suite, whose routers are ranked on a leaderboard
+    entrant: str | None = None  # the router that was added to a suite
 
     # The plan's rows take the place of these once it is stored.
     grids: list[Any] = Field([], exclude=True)
@@ -61,7 +61,12 @@ class Study(BaseModel):
     def summary(self) -> str:
         if not self.comparisons:
             return "This compares nothing, so its runs are reported as exploratory."
-        compared = f"It compares {listed(self.comparisons)}, with a margin of {self.margin:g} points."
+        pairs = (
+            f"{self.entrant} with {counted(len(self.comparisons), 'router')}"
+            if self.entrant
+            else listed(self.comparisons)
+        )
+        compared = f"It compares {pairs}, with a margin of {self.margin:g} points."
         return " ".join(filter(None, (f"Study {self.name}.", self.question, compared)))
 
 
@@ -94,6 +99,8 @@ def declare(
     (written, grids), (_, (main,)) = _read(path), _read(STUDIES / "main.toml")
     if axes and not reference:
         written = {"name": "ad hoc"}
+    if axes.keys() - {"dataset", "router"} or tune is False or tune_on or seeds:
+        written.pop("version", None)  # it is no longer that suite
     if "baseline" in given:
         written.pop("comparisons", None)
     grids = [_checked(main | grid | overrides, overrides) for grid in grids]
@@ -101,23 +108,6 @@ def declare(
         raise UserError(f"The study has {cells:,} cells, and the limit is {MAX_CELLS:,}.")
     is_altered = bool(axes) and not given.keys() & {"baseline", "comparisons"}
     return _stated({"name": path.stem} | written | given | {"grids": grids, "is_altered": is_altered})
-
-
-def entry(router: str, options: Grid, datasets: Sequence[str] = ()) -> Study:
-    """The published study with one more router, which is compared with each of the others."""
-    study, name = declare(ENTERED), Path(router).stem
-    others, grids = list(study.grids[0]["router"]), []
-    known = [dataset for grid in study.grids for dataset in grid["dataset"]]
-    wanted = [find_dataset(dataset).name for dataset in datasets] or known
-    if unrun := [dataset for dataset in wanted if dataset not in known]:
-        raise UserError(f"The published study has no runs on {unrun[0]}. It has {', '.join(known)}.")
-    others = [other for other in others if options or other != router]
-    for grid in study.grids:
-        if own := [dataset for dataset in grid["dataset"] if dataset in wanted]:
-            grids += [grid | {"dataset": own, "router": others}, grid | {"dataset": own, "router": [router]} | options]
-    question, comparisons = f"How does {name} compare with the published routers?", [f"{name} vs {o}" for o in others]
-    stated = {"name": f"entry of {name}", "question": question, "comparisons": comparisons, "claims": []}
-    return study.model_copy(update=stated | {"grids": grids, "published": others})
 
 
 def combinations(grid: Grid) -> Iterator[Choices]:

@@ -12,6 +12,7 @@ from capsbench.console import say
 from capsbench.data.catalog import data_hash, is_present, load_dataset, pinned_hash
 from capsbench.errors import UserError, describe, unknown
 from capsbench.model.flops import count_flops
+from capsbench.model.networks import Task
 from capsbench.records.identity import RunIndex
 from capsbench.records.plans import ABSENT, Plan, Row
 from capsbench.records.schema import Record
@@ -28,6 +29,7 @@ from capsbench.verdicts.claims import CLAIMS
 from capsbench.verdicts.pairing import completed
 
 OVERHEAD = 1.2  # evaluation and saving, on top of the steps
+CALL_SECONDS = 0.004  # of any step, however small
 SHARE_OF_MATMUL_RATE = {"cpu": 0.6}  # that a step reaches; elsewhere a tenth
 NETWORK = {"model", "backbone", "channels", "types", "capsule_layers", "hidden_types", "padding", "sources"}
 NETWORK |= {"data_hash", "crop"}
@@ -115,13 +117,20 @@ def estimate_seconds(
 
     seconds, flop_rate = 0.0, matmul_rate(device) * SHARE_OF_MATMUL_RATE.get(device.type, 0.1)
     for run in runs:
-        splits = prepare(run, data_dir)
+        task, images = _size_of(run, data_dir)
         speed, network = (run.model_dump_json(include=names) for names in (SPEED, NETWORK))
         if speed not in rates and network not in rates:
-            rates[network] = flop_rate / count_flops(run, task_of(splits)).step
-        schedule = Schedule(len(splits.train.labels), run.batch_size, run.epochs, run.max_steps)
+            rates[network] = 1 / (count_flops(run, task).step / flop_rate + CALL_SECONDS / run.batch_size)
+        schedule = Schedule(images, run.batch_size, run.epochs, run.max_steps)
         seconds += OVERHEAD * schedule.total_steps * schedule.batch / (rates.get(speed) or rates[network])
     return seconds
+
+
+def _size_of(run: Settings, data_dir: Path) -> tuple[Task, int]:
+    """A built-in data set that is not here yet is taken to have ten classes and 50,000 images."""
+    if (image := run.extension("dataset").declared("image", None)) and not is_present(run, data_dir):
+        return Task((image[0], image[1], image[1]), 10), 50_000
+    return task_of(splits := prepare(run, data_dir)), len(splits.train.labels)
 
 
 def _with_hash(row: Row, content: str) -> Row:

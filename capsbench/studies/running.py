@@ -36,7 +36,7 @@ from capsbench.training.device import find_device
 class Preview(NamedTuple):
     statement: Study
     states: list[RunState]
-    left: int  # runs that have their data
+    left: int  # runs whose size is known
     seconds: float  # for those, roughly
     device: str
 
@@ -62,7 +62,10 @@ def preview(study: Study, runtime: Runtime, resources: Resources, estimate: bool
     absent, results = attach_data(plan, runtime.data_dir, fetch=False), read_results(runtime.results_dir)
     rows = shard_of(plan.rows, *resources.shard) if resources.shard else plan.rows
     planned = planned_runs(rows, results.index)
-    left = _left(planned.tuning + planned.seeds + planned.waiting, runtime, absent) if estimate else []
+    unsized = absent - {
+        row.settings.data_hash for row in rows if row.settings.extension("dataset").declared("image", None)
+    }
+    left = _left(planned.tuning + planned.seeds + planned.waiting, runtime, unsized) if estimate else []
     seconds = estimate_seconds(left, results.records, find_device(devices[0]), runtime.data_dir) if left else 0
     assert plan.study
     return Preview(plan.study, survey(results, rows), len(left), seconds / len(devices), devices[0])

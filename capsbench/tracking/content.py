@@ -14,6 +14,9 @@ RUN_ID, STARTED, DIGEST = "capsbench.run_id", "capsbench.started", "capsbench.di
 RECORD, PROBES, PLAN = "capsbench.record", "capsbench.probes", "capsbench.plan"
 TAG_LENGTH = 5000  # the least that any MLflow store allows
 NAME_LENGTH = 250
+SEED, TUNING = "seed", "tuning"
+LAYOUT = 2  # of what is logged. A run that was mirrored in an earlier one is brought up to date.
+CURVES = ("loss", "train_accuracy", "validation_accuracy")
 
 
 def params(record: Record) -> dict[str, str]:
@@ -22,13 +25,24 @@ def params(record: Record) -> dict[str, str]:
     )
     labels = {kind: record.settings.extension(kind).label for kind in EXTENSIBLE if kind != "dataset"}
     values = record.router_options | settings | labels | {"router": record.settings.method}
-    return {name: str(value) for name, value in values.items()}
+    return {name: str(v).removesuffix(".0") if isinstance(v, float) else str(v) for name, v in values.items()}
+
+
+def study_tag(study: str) -> str:
+    return f"study.{_plain(study).replace('/', '-')}"
+
+
+def study_tags(record: Record) -> dict[str, str]:
+    """A tag has one value, so `study` names only the first, and each study has a tag of its own."""
+    role = TUNING if record.settings.is_tuning else SEED
+    return dict(zip(["study"], record.studies, strict=False)) | {study_tag(study): role for study in record.studies}
 
 
 def tags(record: Record) -> dict[str, str]:
     values = {"status": record.status, "error": record.error, "weights_sha256": record.weights_sha256}
-    values |= {"study": ", ".join(record.studies), "warnings": " ".join(record.warnings.values())}
+    values |= study_tags(record) | {"warnings": " ".join(record.warnings.values())}
     if record.environment:
+        values["device"] = "shared" if record.environment.hardware.shared else "alone"
         values |= {"hardware": record.environment.hardware.label} | {
             f"code.{name}": value for name, value in record.environment.code.items()
         }
@@ -53,8 +67,8 @@ def plans_in(tags: Mapping[str, str], origin: str) -> list[Plan]:
     return [parse(Plan, _joined(name, tags), origin) for name in sorted(tags) if re.fullmatch(rf"{PLAN}-\w+", name)]
 
 
-def record_digest(record: Record, has_picture: bool) -> str:
-    return digest([record.model_dump_json(), _probe_lines(record), has_picture])
+def record_digest(record: Record, has_picture: bool, is_stopped: bool) -> str:
+    return digest([record.model_dump_json(), _probe_lines(record), has_picture, is_stopped, LAYOUT])
 
 
 def run_name(record: Record) -> str:
@@ -66,7 +80,12 @@ def run_name(record: Record) -> str:
 
 
 def metrics(record: Record) -> Iterator[tuple[str, float, int]]:
-    """Name, value and step."""
+    """Name, value and step. MLflow orders its charts by name, so the main curves are given a second, early one."""
+    for name, value, step in _metrics(record):
+        yield from ((own, value, step) for own in ([name, f"curves/{name}"] if name in CURVES else [name]))
+
+
+def _metrics(record: Record) -> Iterator[tuple[str, float, int]]:
     for step, loss in record.loss_curve:
         yield "loss", loss, step
     for name, curve in record.router_curves.items():
@@ -85,11 +104,25 @@ def metrics(record: Record) -> Iterator[tuple[str, float, int]]:
     evidence |= {f"assignment/{name}": value for name, value in evidence.pop("assignment", {}).items()}
     for name, value in evidence.items():
         yield from ((f"evidence/{name}", point, step) for step, point in _points(value, record.step))
-    for result in record.probes:
-        for found in result.points:
-            for name, value in ((name, value) for name, value in found.measures.items() if value is not None):
-                key = re.sub(r"[^\w./ -]", "-", f"probe/{result.probe}/{result.images}/{name} at {found.strength:g}")
-                yield from ((key, point, step) for step, point in _points(value, record.step))
+    yield from (found for result in record.probes for found in _probe_metrics(result))
+
+
+def _probe_metrics(result: ProbeResult) -> Iterator[tuple[str, float, int]]:
+    """Curves whose step is the strength. A step is a whole number, so a fraction is given in thousandths."""
+    scale = 1 if all(float(point.strength).is_integer() for point in result.points) else 1000
+    chart, unit = f"probe/{result.probe} on {result.images} images", result.unit or "strength"
+    for point in result.points:
+        for name, value in point.measures.items():
+            if isinstance(value, list):
+                key = _plain(f"{chart}/{name} at {unit} {point.strength:g} by pass")
+                yield from ((key, own, number) for number, own in enumerate(value, 1))
+            elif value is not None:
+                key = _plain(f"{chart}/{name} by {unit}{' in thousandths' if scale > 1 else ''}")
+                yield key, value, round(scale * point.strength)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w./ -]|\.(?=\.)", "-", name)
 
 
 def _probe_lines(record: Record) -> str:

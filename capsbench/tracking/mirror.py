@@ -26,6 +26,7 @@ from capsbench.tracking.store import (
     search_all,
     server_uri,
 )
+from capsbench.tracking.view import saved_views
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -47,6 +48,8 @@ class Mirror:
         self._opened: tuple[MlflowClient, str] | None = None
         self._due: dict[str, float] = {}
         self._waiting: dict[str, tuple[RunFolder, Record]] = {}  # only a run's latest state is sent
+        self._unfinished: dict[str, tuple[RunFolder, Record]] = {}
+        self._stopped: set[str] = set()
         self._changed, self._is_sending, self._has_warned = threading.Condition(), False, False
 
     def __enter__(self) -> "Mirror":
@@ -56,6 +59,10 @@ class Mirror:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for folder, record in list(self._unfinished.values()):
+            if _is_stopped(folder, record):
+                self._stopped.add(record.run_id)
+                self._post(folder, record)
         with self._changed:
             while self._is_sending:
                 if not self._changed.wait(PATIENCE_SECONDS):
@@ -68,6 +75,12 @@ class Mirror:
             return
         self._due[record.run_id] = time.monotonic() + LIVE_SECONDS
         record = record.model_copy(update={"studies": [self.study] if self.study else []}, deep=True)
+        self._unfinished[record.run_id] = folder, record
+        if record.status != "running":
+            del self._unfinished[record.run_id]
+        self._post(folder, record)
+
+    def _post(self, folder: RunFolder, record: Record) -> None:
         if not server_uri():
             return self._send(folder, record)
         with self._changed:
@@ -81,17 +94,15 @@ class Mirror:
         try:
             with self._store() as (client, experiment):
                 tags = [run.data.tags for run in search_all(client, experiment)]
-            studies = {own.get(content.DIGEST): own.get("study", "") for own in tags}
-            stale = [
-                (folder, record)
-                for folder, record in runs.items()
-                if (known := studies.get(content.record_digest(record, folder.picture.exists()))) is None
-                or (record.studies and known != ", ".join(record.studies))
-            ]
+            known, stale = {own.get(content.DIGEST): own for own in tags}, []
+            for folder, record in runs.items():
+                own = known.get(content.record_digest(record, folder.picture.exists(), _is_stopped(folder, record)))
+                if own is None or not content.study_tags(record).items() <= own.items():
+                    stale.append((folder, record))
             with progress_bar() as bar:
                 for folder, record in bar.track(stale, description="Mirroring"):
                     with self._store() as (client, experiment):
-                        _update(client, experiment, folder, record)
+                        _update(client, experiment, folder, record, _is_stopped(folder, record))
         except UserError:
             raise
         except Exception as error:
@@ -114,10 +125,11 @@ class Mirror:
             self._send(*update)
 
     def _send(self, folder: RunFolder, record: Record) -> None:
-        is_live = record.status == "running"
+        is_stopped = record.run_id in self._stopped
+        is_live = record.status == "running" and not is_stopped
         try:
             with self._store(0 if is_live else LOCK_SECONDS) as (client, experiment):
-                _update(client, experiment, folder, record)
+                _update(client, experiment, folder, record, is_stopped)
             self._due[record.run_id] = time.monotonic() + LIVE_SECONDS
         except Exception as error:
             if not (is_live and isinstance(error, Timeout)):  # another process has the store, and the next look will do
@@ -137,11 +149,16 @@ class Mirror:
             if self._opened is None:
                 client = connect(uri) if uri else open_local(self.results_dir)
                 tags = {name: text for plan in self.plans for name, text in content.plan_tags(plan).items()}
+                tags |= dict(view.tag for view in saved_views(self.plans))
                 self._opened = client, find_experiment(client, None if uri else artifact_uri(self.results_dir), tags)
             yield self._opened
 
 
-def _update(client: "MlflowClient", experiment: str, folder: RunFolder, record: Record) -> None:
+def _is_stopped(folder: RunFolder, record: Record) -> bool:
+    return record.status == "running" and not folder.is_training()
+
+
+def _update(client: "MlflowClient", experiment: str, folder: RunFolder, record: Record, is_stopped: bool) -> None:
     from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
     run = _run_for(client, experiment, record)
@@ -173,16 +190,15 @@ def _update(client: "MlflowClient", experiment: str, folder: RunFolder, record: 
     if run.info.run_name == _format_1_name(record):  # and no name that a user gave it
         client.update_run(run.info.run_id, name=content.run_name(record))
     if record.status == "running":
-        client.update_run(run.info.run_id, "RUNNING")
+        client.update_run(run.info.run_id, "KILLED" if is_stopped else "RUNNING")
     else:
         for file in (folder.record, folder.picture):
             if file.exists():
                 client.log_artifact(run.info.run_id, str(file))
         end = int(record.finished.timestamp() * 1000) if record.finished else now
         client.set_terminated(run.info.run_id, "FINISHED" if record.status == "done" else "FAILED", end)
-    client.set_tag(
-        run.info.run_id, content.DIGEST, content.record_digest(record, folder.picture.exists())
-    )  # last of all
+    digest = content.record_digest(record, folder.picture.exists(), is_stopped)
+    client.set_tag(run.info.run_id, content.DIGEST, digest)  # last of all
 
 
 def _format_1_name(record: Record) -> str:
@@ -192,15 +208,15 @@ def _format_1_name(record: Record) -> str:
 
 
 def _run_for(client: "MlflowClient", experiment: str, record: Record) -> "Run | None":
-    """The run's one mirror. That of an earlier training goes to MLflow's bin; a later, finished one stands."""
+    """The run's one mirror. That of an earlier training goes to MLflow's bin, once this one is whole."""
     started, kept = record.started.isoformat(), None
     runs = list(search_all(client, experiment, f"tags.`{content.RUN_ID}` = '{record.run_id}'"))
     if any(run.info.status == "FINISHED" and run.data.tags[content.STARTED] > started for run in runs):
-        return None
+        return None  # a later, finished one stands
     for run in runs:
         if kept is None and run.data.tags[content.STARTED] == started:
             kept = run
-        else:
+        elif record.is_final or run.info.status != "FINISHED":
             client.delete_run(run.info.run_id)
     identity = {content.RUN_ID: record.run_id, content.STARTED: started}
     return kept or client.create_run(

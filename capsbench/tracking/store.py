@@ -14,7 +14,6 @@ from urllib.parse import quote
 from capsbench.console import say
 from capsbench.errors import UserError
 from capsbench.files import set_aside
-from capsbench.tracking.view import VIEW, VIEW_TAG
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -82,7 +81,7 @@ def find_experiment(client: "MlflowClient", artifacts: str | None, tags: Mapping
         experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
     if experiment.lifecycle_stage == "deleted":  # it would block its name
         client.restore_experiment(experiment.experiment_id)
-    for name, text in {VIEW_TAG: VIEW, **tags}.items():
+    for name, text in tags.items():
         if name not in experiment.tags:
             client.set_experiment_tag(experiment.experiment_id, name, text)
     return experiment.experiment_id

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 from tempfile import TemporaryFile
 from urllib.request import ProxyHandler, build_opener
@@ -15,16 +16,23 @@ import psutil
 
 from capsbench.errors import UserError, without_secrets
 from capsbench.tracking.store import ENVIRONMENT, artifact_uri, local_uri
-from capsbench.tracking.view import VIEW_KEY
+from capsbench.tracking.view import ALL_RUNS, SavedView
 
 HOST = "127.0.0.1"
 START_SECONDS = 180
+APP = "capsbench"  # the plug-in in front.py
 
 
-def runs_link(address: str, experiment_id: str) -> str:
-    """Without the workflow type, MLflow opens on its GenAI view."""
-    query = f"workflowType=machine_learning&viewStateShareKey={VIEW_KEY}"
+def runs_link(address: str, experiment_id: str, view: SavedView = ALL_RUNS) -> str:
+    """For any MLflow server. Without the workflow type, it opens on its GenAI view."""
+    query = f"workflowType=machine_learning&viewStateShareKey={view.key}"
     return f"{without_secrets(address).rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
+
+
+def own_link(port: int, experiment_id: str, view: SavedView) -> str:
+    """For the server that `serving` starts."""
+    address = f"http://{HOST}:{port}"
+    return f"{address}/{APP}#{view.key}" if _has_app() else runs_link(address, experiment_id, view)
 
 
 def require_free(port: int) -> None:
@@ -41,6 +49,7 @@ def serving(
     """Yields the server once it answers, and ends it with all its workers."""
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", artifact_uri(results_dir)]
+    command += ["--app-name", APP] if _has_app() else []
     environment = ENVIRONMENT | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | dict(os.environ)
     environment["MLFLOW_BACKEND_STORE_URI"] = uri or local_uri(results_dir)  # others can read a command line
     with TemporaryFile() as log, subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server:
@@ -58,6 +67,11 @@ def serving(
                 for process in psutil.Process(server.pid).children(recursive=True):
                     process.terminate()
             server.terminate()
+
+
+def _has_app() -> bool:
+    """A checkout that was not installed has none."""
+    return bool(entry_points(group="mlflow.app", name=APP))
 
 
 def _answers(port: int) -> bool:

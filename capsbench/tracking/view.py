@@ -1,25 +1,68 @@
-"""The table that MLflow opens on: a saved view, which is a tag of the experiment."""
+"""The tables that MLflow opens on: saved views, which are tags of the experiment."""
 
 import json
+from collections.abc import Iterable
+from typing import NamedTuple
 
-VIEW_KEY = "capsbench"
-VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
-# On a first visit MLflow's side panel leaves room for four columns. The name holds the router, seed and data set.
-_FIXED = {"attributes.`Run Name`": 270, "runDateAndNestInfo": 125}
-_CHOSEN = {
-    "metrics.`test_accuracy`": 130,
-    "metrics.`train_images_per_second`": 190,
-    "params.`router`": 100,
-    "params.`seed`": 70,
-    "attributes.`Dataset`": 170,
-    "tags.`study`": 110,
-}
-VIEW = json.dumps(
+from capsbench.records.plans import Plan, merged
+from capsbench.settings.definition import CHOICES, digest
+from capsbench.tracking.content import SEED, study_tag
+
+ACCURACY = "metrics.`test_accuracy`"
+MOST_VARIED = 5
+_OTHERS = {"metrics.`train_images_per_second`": 190, "tags.`device`": 85}
+
+
+class SavedView(NamedTuple):
+    key: str
+    name: str
+    columns: dict[str, int]  # and their widths
+    search: dict[str, object]
+    name_width: int = 270
+
+    @property
+    def tag(self) -> tuple[str, str]:
+        widths = {"attributes.`Run Name`": self.name_width, "runDateAndNestInfo": 125} | self.columns
+        state = {"selectedColumns": list(self.columns), "columnOrder": list(widths), "columnWidths": widths}
+        saved = {"name": self.name, "createdAt": 0, "state": json.dumps(state | self.search)}
+        return f"mlflow.sharedViewState.{self.key}", json.dumps(saved)
+
+
+# The newest come first, so that a run in training is in sight.
+ALL_RUNS = SavedView(
+    "capsbench-runs",
+    "All runs",
     {
-        "selectedColumns": list(_CHOSEN),
-        "columnOrder": list(_FIXED | _CHOSEN),
-        "columnWidths": _FIXED | _CHOSEN,
-        "orderByKey": "metrics.`test_accuracy`",
+        ACCURACY: 130,
+        "params.`router`": 100,
+        "params.`seed`": 70,
+        **_OTHERS,
+        "attributes.`Dataset`": 170,
+        "tags.`study`": 110,
+    },
+    {"orderByKey": "attributes.start_time", "orderByAsc": False},
+)
+
+
+def saved_views(plans: Iterable[Plan]) -> list[SavedView]:
+    return [ALL_RUNS, *(_of_study(plan) for plan in merged(list(plans)).values() if plan.has_comparisons)]
+
+
+def _of_study(plan: Plan) -> SavedView:
+    """Its seeds without its tuning, and first the settings that it varies."""
+    rows = [
+        r.router_options | r.settings.model_dump(include=set(CHOICES)) | {"router": r.settings.method}
+        for r in plan.rows
+    ]
+    names = dict.fromkeys(["router", "dataset", *(name for row in rows for name in row)])
+    given = {name for row in plan.rows for name in row.settings.options} | CHOICES.keys() - {"model", "seed", "lr"}
+    varied = [name for name in names if name in given and len({repr(row.get(name)) for row in rows}) > 1]
+    columns = (
+        {f"params.`{name}`": 120 for name in varied[:MOST_VARIED]} | {ACCURACY: 130, "params.`seed`": 70} | _OTHERS
+    )
+    search = {
+        "searchFilter": f"tags.`{study_tag(str(plan.name))}` = '{SEED}'",
+        "orderByKey": ACCURACY,
         "orderByAsc": False,
     }
-)
+    return SavedView(f"capsbench-{digest([plan.name, list(columns)])[:8]}", str(plan.name), columns, search, 190)

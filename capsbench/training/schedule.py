@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-WARM_UP = 0.05  # of the steps
-DECAY, DECAY_STEPS, LEAST_RATE = 0.96, 2000, 1e-6  # as in Sabour et al.'s code
+from capsbench.settings.definition import DECAY, DECAY_STEPS, LEAST_RATE, WARM_UP
 
 
 class Schedule:

@@ -65,6 +65,11 @@ class Standing(NamedTuple):
     leaders: list[Arm]  # the first, and all that were not shown to lie below it
 
     @property
+    def ranks(self) -> dict[Arm, int]:
+        """One more than the number that are shown to be better."""
+        return {arm: 1 + sum(pair.control is arm and pair.word == BETTER for pair in self.pairs) for arm in self.ranked}
+
+    @property
     def is_tie(self) -> bool:
         """The other leaders lie within the margin of the first."""
         level = [pair for pair in self.pairs if pair.arm is self.ranked[0] and pair.control in self.leaders]

@@ -56,6 +56,17 @@ class JudgedStudy:
         return self.statement.question or f"How do these compare with {self.baseline}?"
 
     @property
+    def progress(self) -> str:
+        """Empty once it is whole."""
+        planned, left = sum(len(arm.seeds) for arm in self.arms), sum(len(arm.unfilled) for arm in self.arms)
+        return f"{planned - left} of its {planned} runs have ended" if left else ""
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether it is a suite, or an entry to one."""
+        return self.status == "planned" and bool(self.statement.version or self.statement.entrant)
+
+    @property
     def baseline(self) -> str:
         """As tables name it."""
         text = self.statement.baseline

@@ -134,7 +134,8 @@ def test_the_score_by_hand():
 def test_every_router_and_the_control_take_capsules_and_are_of_a_size(choices):
     network = build_network(resolve({"dataset": "parts"} | choices), TASK)
     assert network(scenes(7).as_split().images).presence.shape == (7, 12)
-    assert count_parameters(network) == pytest.approx(24 * 4 * 12 * 8, rel=0.13)
+    weights = network.router.weight.numel() if "router" in choices else count_parameters(network)
+    assert weights == pytest.approx(24 * 4 * 12 * 8, rel=0.02)
 
 
 def test_a_rung_may_test_on_more_objects_than_it_trained_on(monkeypatch):

@@ -19,7 +19,7 @@ from capsbench.kernels.conv import primary_conv
 from capsbench.kernels.guard import relative_errors
 from capsbench.kernels.passes import example_inputs
 from capsbench.kernels.winograd_native import Axis
-from capsbench.routing.votes import Votes
+from capsbench.routing.votes import FusedVotes, Votes
 
 from helpers import CPU, ROOT, float64_pass, training
 
@@ -281,3 +281,16 @@ def test_r29_the_tuned_gradients_hold_for_children_up_to_ten_long(name):
     tuned = with_gradients(lambda u: router(u).pose, u)
     router.double().votes_type = Votes
     assert max(relative_errors(tuned, with_gradients(lambda u: router(u).pose, u.double()))) < 1e-3
+
+
+@pytest.mark.parametrize("build", native.libraries())
+@given(st.sampled_from([1, 5, 70]), st.integers(1, 40), st.integers(1, 12), st.sampled_from([4, 8]), threads)
+def test_sums_and_products_under_given_couplings_match_float64(build, batch, children, parents, dim, thread_count):
+    u, weight, q = example_inputs("agree", (batch, children, dim, parents, 2 * dim), CPU)
+    for method, given_to_it in (("weighted", torch.randn(batch, children, parents)), ("dot", q)):
+        found = []
+        for kind, dtype in ((FusedVotes, torch.float32), (Votes, torch.float64)):
+            with on(build, thread_count):
+                inputs = (x.to(dtype) for x in (u, weight, given_to_it))
+                found.append(with_gradients(lambda u, w, x, k=kind, m=method: getattr(k(u, w), m)(x), *inputs))
+        assert_close(*found, 1e-5)

@@ -16,7 +16,7 @@ from capsbench.report.latex import latex_table
 from capsbench.report.style import house_style, router_colours
 from capsbench.settings.definition import CHOICES
 
-from helpers import NASTY, ROOT, ROUTERS, browser_page, fake_record, report_of, sample, seeds, train
+from helpers import NASTY, ROOT, ROUTERS, fake_record, report_of, sample, seeds, train
 
 
 @pytest.fixture(scope="module")
@@ -94,21 +94,3 @@ def test_the_report_compiles_and_so_does_each_part_in_two_columns(folder):
         done = subprocess.run(["pdflatex", "-halt-on-error", source], capture_output=True, text=True, errors="replace")
         assert done.returncode == 0, done.stdout[-2000:]
     assert "Overfull \\hbox" not in done.stdout and Path("paper.aux").read_text().count("newlabel") == len(parts) - 1
-
-
-@pytest.mark.slow
-def test_the_page_stands_alone_leads_to_runs_and_reads_on_a_phone(folder):
-    shutil.copy(folder / "index.html", "alone.html")
-    with browser_page() as page:
-        page.goto(Path("alone.html").resolve().as_uri())
-        assert page.locator("h2").first.inner_text() == "Findings"
-        assert "Better (untuned): attention against none" in page.inner_text("ul")
-        assert page.get_by_role("columnheader", name=NASTY).count() and not page.locator("i, b").count()
-        page.set_viewport_size({"width": 375, "height": 800})
-        assert page.evaluate("Math.min(...[...document.images].map(image => image.height))") > 180
-        cut = "[...document.querySelectorAll('html, .scroll')].filter(box => box.scrollWidth > box.clientWidth).length"
-        assert page.evaluate(cut) == 0
-        page.get_by_role("link", name="71.00 ± 1.00 (n=3)").first.click()
-        shown = page.locator(".runs:visible").inner_text()
-    assert f"capsbench reproduce {fake_record(router='none', dataset='cifar10').run_id}" in shown
-    assert "capsbench matrix --router none --dataset cifar10 --preset standard --seed 0,1,2" in shown

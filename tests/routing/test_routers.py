@@ -71,6 +71,27 @@ def by_the_book(name, router, u, passes=3):
         entropy = dim * math.log(2 * math.pi * math.e) / 2 - log_lambda / 2
         z = router.beta_a - (log_pi.exp() * entropy + router.beta_u)
         return router.pose_norm(m[None])[0], router.presence_norm(z[None])[0].sigmoid()
+    if name == "heinsen":
+        assignment, a, votes = uniform, u.norm(dim=1, keepdim=True), votes + router.bias
+        for _ in range(passes):
+            use = assignment * a
+            score = (router.beta_use * use - router.beta_ignore * (a - use)).sum(0)
+            w = use / (use.sum(0) + 1e-6)
+            variance = (w[..., None] * (votes - mix(w)) ** 2).sum(0) + 1e-5
+            density = torch.distributions.Normal(mix(w), variance.sqrt()).log_prob(votes).sum(2)
+            assignment = (score.sigmoid().log() + density).softmax(1)
+        return mix(w), score.sigmoid()
+    if name == "max-min":
+        b, c = 0, torch.ones_like(uniform)
+        for _ in range(passes):
+            b = b + (votes * (pose := squash(mix(c)))).sum(2)
+            c = torch.stack([(row - row.min()) / (row.max() - row.min()) for row in b])
+        return pose, pose.norm(dim=1)
+    if name == "k-means":
+        c = uniform
+        for _ in range(passes):
+            c = ((votes * mix(c)).sum(2) / mix(c).norm(dim=1)).softmax(1)
+        return squash(mix(c)), squash(mix(c)).norm(dim=1)
     if name == "inverted":
         c = uniform
         for _ in range(passes):
@@ -86,6 +107,7 @@ def by_the_book(name, router, u, passes=3):
     c = {
         "none": lambda: uniform,
         "static": lambda: uniform + router.prior,
+        "graph": lambda: (votes * router.query).sum(2).softmax(0) / parents,
         "self": lambda: (u[..., None] * router.gate).sum(1).softmax(1),
         "attention": lambda: (torch.einsum("ijd,hjd->ij", votes, votes) / math.sqrt(dim)).softmax(1) + router.prior,
     }[name]()
@@ -97,7 +119,10 @@ def by_the_book(name, router, u, passes=3):
 def test_routers_follow_their_papers(name, votes_type):
     router = perturbed(name, votes_type=votes_type)
     u = children_for(router)
-    out, tolerance = router(u), {"rtol": 0, "atol": 1e-5} if name == "vb" else {}  # `moments` adds 1e-6 to a mass
+    out, tolerance = (
+        router(u),
+        {"rtol": 0, "atol": 1e-5} if name in ("vb", "heinsen") else {},
+    )  # `moments` adds 1e-6 to a mass
     for image in range(2):
         torch.testing.assert_close(
             (out.pose[image], out.presence[image]), by_the_book(name, router, u[image]), **tolerance
@@ -132,6 +157,19 @@ def test_routers_match_the_outputs_of_an_independent_implementation(votes_type):
         torch.testing.assert_close(list(router.route_with(votes_type, u)), expected, rtol=0, atol=1e-9)
 
 
+AUTHORS = json.loads(Path(__file__).with_name("authors.json").read_text())
+
+
+@both_paths
+@pytest.mark.parametrize("case", AUTHORS["cases"], ids=lambda case: case["router"])
+def test_routers_give_what_their_authors_code_gave(case, votes_type):
+    router = capsbench.make_router(case["router"], 8, 3, 3, 4, types=2, grid=(2, 2), **case["options"]).double()
+    router.load_state_dict({name: torch.tensor(values).double() for name, values in case["state"].items()})
+    found = router.route_with(votes_type, torch.tensor(AUTHORS["u"]).double())
+    expected = [torch.tensor(case[name]).double() for name in ("pose", "presence")]
+    torch.testing.assert_close(list(found), expected, rtol=0, atol=3e-4 if case["router"] == "heinsen" else 1e-6)
+
+
 @given(st.sampled_from(ROUTERS), *[st.integers(1, 6)] * 5, st.booleans(), st.booleans())
 def test_tuned_equals_plain_at_any_size(name, batch, positions, parents, in_dim, out_dim, zero_logit, shared):
     options = {"types": 2, "zero_logit": zero_logit, "shared_weights": shared}
@@ -156,7 +194,7 @@ def test_fault_1_softmax_is_over_parents_and_passes_are_counted_in_all(votes_typ
     assert len(watch_couplings(router, u)[1]) == passes
 
 
-@every_router
+@pytest.mark.parametrize("name", [name for name in ROUTERS if name not in ("graph", "max-min")])
 def test_fault_1_each_childs_couplings_sum_to_one(name):
     router = perturbed(name)
     passes = watch_couplings(router, children_for(router))[1]

@@ -52,7 +52,9 @@ def test_the_shipped_studies():
     sizes |= {
         "small": 72,
         "full": 66,
+        "full-reconstruction": 12,
         "ladder": 450,
+        "leaderboard": 240,
         "passes": 80,
         "small-multimnist": 15,
         "small-shared-weights": 27,

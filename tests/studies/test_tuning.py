@@ -1,6 +1,5 @@
 """`matrix --tune` and `enter`, and the search behind them."""
 
-import json
 import math
 import re
 import shlex
@@ -146,19 +145,3 @@ def test_a_tuned_matrix_plans_shards_resumes_and_reports(cli):
 
 def test_tuning_without_validation_images_is_refused(cli):
     assert "--validation true" in cli("matrix", *tiny(validation=False), "--tune", code=1).err and not records()
-
-
-def test_enter_trains_only_the_new_router_and_reports_it_against_the_published_runs(cli, monkeypatch):
-    grid = "router='none'\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\n"
-    Path("tiny.toml").write_text(f"{grid}channels=8\ntypes=2\nmax_steps=6\ntest_limit=20")
-    monkeypatch.setattr("capsbench.settings.study.ENTERED", "tiny.toml")
-    monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
-    cli("matrix", "tiny.toml", "--router", "none", "--results-dir", "published", "--no-mlflow", "--device", "cpu")
-    cli("new-router", "mine")
-    assert "no runs on mnist" in cli("enter", "mine.py", "--dataset", "mnist", code=1).err
-    out = cli("enter", "mine.py", "--no-mlflow", "--device", "cpu").out
-    assert {(r.settings.router, r.settings.seed) for r in records()} == {("mine", s) for s in (0, 1, 2, TUNING_SEED)}
-    assert re.search(r"tuned \(study entry of mine\) Router digits.* none: ", " ".join(out.split())) and "n=3" in out
-    for flags in ([], ["--published"]):
-        (finding,) = json.loads(cli("report", *flags, "--format", "json").out)["findings"]
-        assert "mine@" in finding and "untuned" not in finding and "missing" not in cli("status").out

@@ -3,18 +3,38 @@ import sqlite3
 import threading
 import uuid
 from contextlib import closing
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 from capsbench.records.folders import RunFolder
+from capsbench.records.plans import save_plan
+from capsbench.records.schema import ProbeResult
+from capsbench.settings.definition import TUNING_SEED
+from capsbench.stop import Stop, Stopped
 from capsbench.tracking import content
 from capsbench.tracking.mirror import Mirror
 from capsbench.tracking.store import connect, local_uri, open_local
 from capsbench.tracking.ui import runs_link, serving
+from capsbench.training.loop import Training
 
-from helpers import RUNS, browser_page, fake_record, finish, free_port, process, records, store, tiny, train, wait_for
+from helpers import (
+    RUNS,
+    browser_page,
+    declared,
+    fake_record,
+    finish,
+    free_port,
+    process,
+    records,
+    store,
+    tiny,
+    train,
+    wait_for,
+)
 
 
 def mirrored(uri=None):
@@ -157,19 +177,93 @@ def is_in_view(page, column, text):
     return cell["x"] + cell["width"] <= table["x"] + table["width"]
 
 
+def declare_ablation():
+    """Two studies that share runs, with invented numbers."""
+    weights = [0, 0.0005]
+    save_plan(declared(name="first", router=["none", "em"], seeds=1), RUNS)
+    save_plan(declared(name="decoder", router=["em"], recon_weight=weights, seeds=1), RUNS)
+    store([fake_record(router="none"), *(fake_record(router="em", recon_weight=weight) for weight in weights)])
+    store([fake_record(router="em", seed=TUNING_SEED, hardware={"shared": True})])
+
+
+def test_m4_m8_the_filters_in_the_docs_find_their_runs(cli):
+    declare_ablation()
+    cli("sync")
+    client, runs = mirrored()
+    counts = {"tags.`study.first` = 'seed'": 2, "tags.`study.decoder` = 'seed'": 2, "tags.study = 'first'": 2}
+    counts |= {"params.recon_weight = '0'": 1, "tags.device = 'shared'": 1}
+    assert {where: len(client.search_runs([runs[0].info.experiment_id], where)) for where in counts} == counts
+
+
+def test_m2_a_stopped_run_is_killed_until_it_resumes(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Training, "finished", False)
+        patch.setattr(Stop, "requested", property(lambda _: any(run.step for run in records())))
+        with pytest.raises(Stopped):
+            train(mlflow=True, checkpoint_seconds=0)
+    client, (run,) = mirrored()
+    assert run.info.status == "KILLED"
+    client.update_run(run.info.run_id, "RUNNING"), client.delete_tag(run.info.run_id, content.DIGEST)  # as after a kill
+    cli("sync")
+    assert mirrored()[1][0].info.status == "KILLED"
+    train(mlflow=True)
+    assert [(again.info.run_id, again.info.status) for again in mirrored()[1]] == [(run.info.run_id, "FINISHED")]
+
+
+def test_m3_a_finished_run_stays_until_its_repeat_is_whole(cli):
+    store([done := fake_record()])
+    cli("sync")
+    (first,), folder = mirrored()[1], RunFolder(RUNS / done.run_id)
+    again = done.model_copy(update={"started": done.started + timedelta(days=1)})
+    with Mirror(RUNS) as mirror:
+        mirror.follow(folder, again.model_copy(update={"status": "running"}))
+    cli("sync")
+    assert {(run.info.status, run.info.run_id == first.info.run_id) for run in mirrored()[1]} == {
+        ("FINISHED", True),
+        ("KILLED", False),
+    }
+    Mirror(RUNS).follow(folder, again)
+    assert [(run.info.status, run.info.run_id == first.info.run_id) for run in mirrored()[1]] == [("FINISHED", False)]
+
+
+def test_m6_a_probe_is_a_curve_that_names_its_strength_and_its_images():
+    record = fake_record()
+    points = [{"strength": strength, "measures": {"accuracy": 1 - strength}} for strength in (0, 0.03, 0.1)]
+    about = {"probe": "pgd", "unit": "epsilon", "images": 1000, "weights_sha256": "", "environment": record.environment}
+    record.probes = [ProbeResult(**about, points=points)]
+    name = "probe/pgd on 1000 images/accuracy by epsilon in thousandths"
+    assert [found for found in content.metrics(record) if "probe" in found[0]] == [
+        (name, 1, 0),
+        (name, 0.97, 30),
+        (name, 0.9, 100),
+    ]
+
+
 @pytest.mark.slow
-def test_the_ui_link_opens_on_the_comparison_and_a_run_shows_its_picture():
+def test_the_ui_links_open_on_their_columns_and_keep_them():
+    declare_ablation()
     run = train(router="attention", seed=7)
     port = free_port()
     with browser_page() as page, process("ui", "--port", port) as started:
-        page.goto(started.stdout.readline())
+        link, _, of_decoder = (started.stdout.readline().split()[0] for _ in range(3))
+        page.goto(of_decoder)
+        page.get_by_role("link", name="em, seed 0").first.wait_for(timeout=120_000)
+        assert page.get_by_role("link", name=", mnist").count() == 2 and is_in_view(page, "recon_weight", "0.0005")
+
         name = page.get_by_role("link", name="attention, seed 7, digits")
-        name.wait_for(timeout=120_000)
-        assert is_in_view(page, "test_accuracy", f"{run.metrics.test_accuracy:g}")
-        assert is_in_view(page, "train_images_per_second", ".")
-        for close in page.locator("[data-component-id='mlflow.assistant.chat_panel.close']").all():
-            close.click()
-        assert all(is_in_view(page, *cell) for cell in (("router", "attention"), ("seed", "7"), ("Dataset", "digits")))
+        cells = [("test_accuracy", f"{run.metrics.test_accuracy:g}"), ("router", "attention"), ("seed", "7")]
+        for arrive in (partial(page.goto, link), page.reload, lambda: (name.click(), page.go_back())):
+            arrive()
+            name.wait_for(timeout=60_000)
+            assert all(is_in_view(page, *cell) for cell in [*cells, ("train_images", "."), ("device", "alone")])
+        assert page.locator(".ag-row[row-index='0']", has_text="attention").count()  # the newest
+        name.click()
+        page.get_by_role("tab", name="Model metrics").click()
+        tops = [page.get_by_text(title, exact=True).first.bounding_box()["y"] for title in ("curves", "evidence")]
+        assert tops == sorted(tops)
+        page.get_by_role("link", name="capsbench", exact=True).first.click()
+        name.wait_for(timeout=60_000)
+        assert is_in_view(page, *cells[0])
         name.click()
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("reconstructions.png").first.click()

@@ -13,6 +13,7 @@ LEVEL = 15.9371  # just under 255 / 16, so that no pixel lands on a half and rou
 
 
 class Digits(DataSource):
+    image = (1, 24)
     column = 7
 
     def load(self, data_dir: Path) -> Dataset:

@@ -74,7 +74,7 @@ class CapsNet(RoutedNetwork):
     @classmethod
     def router_shapes(cls, settings: Settings, task: Task) -> list[tuple[int, Shape]]:
         sides, types = stack_sides(settings, primary_grid(settings, task.image)[1:], PADDING), settings.last_types
-        last = Shape(math.prod(sides[-1]) * types, task.classes, IN_DIM, OUT_DIM, types)
+        last = Shape(math.prod(sides[-1]) * types, task.classes, IN_DIM, OUT_DIM, types, sides[-1])
         return [*Stack.router_shapes(settings, sides, IN_DIM), (1, last)]
 
     @classmethod

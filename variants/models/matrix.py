@@ -43,5 +43,5 @@ class MatrixCapsNet(RoutedNetwork):
     def router_shapes(cls, settings: Settings, task: Task) -> list[tuple[int, Shape]]:
         sides = stack_sides(settings, [math.ceil(side / 2) for side in task.image[1:]], padding=0)
         types = settings.last_types
-        last = Shape(math.prod(sides[-1]) * types, task.classes, PLACED_DIM, POSE_DIM, types)
+        last = Shape(math.prod(sides[-1]) * types, task.classes, PLACED_DIM, POSE_DIM, types, sides[-1])
         return [*Stack.router_shapes(settings, sides, POSE_DIM), (1, last)]

@@ -1,4 +1,5 @@
-/* The agreement and the moments pass. agree_torch.py and moments_torch.py have the algebra.
+/* The agreement and the moments pass, and the sums under given couplings. agree_torch.py, moments_torch.py and
+ * given.py have the algebra.
  *
  * I children of K dimensions, J parents of D dimensions; K and D are multiples of 4. The lanes of a vector are
  * images, so every sum but dW's is elementwise. For a block of images and a tile of children, the votes are formed
@@ -23,6 +24,8 @@ typedef struct {
     float *normaliser;                                /* [B, I] */
     float *sums;                                      /* [child_parts, B, J, parent]; backward, the parents' gradient */
     float *d_u, *d_weight, *d_activation;             /* d_weight is [image_parts, I, K, J, D], and starts at zero */
+    const float *couplings;                           /* [B, I, J], if they are given in place of the softmax */
+    float *dots;                                      /* [B, I, J]: then the logits are written here */
 } Pass;
 
 /* One part's working memory, and where in the pass it stands. */
@@ -212,14 +215,21 @@ INLINE void route_tile(const Pass *pass, const Cache *c, float *d_weight, int mo
         look_ahead(pass, c, d_weight, j * tile + t);
         vote(c, pass->weight + WEIGHT(t, j), t, j, moments, backward);
     }
-    if (!backward) {
+    if (pass->couplings) { /* backward, they are the logits' gradient */
+        write_rows(c, c->coupling, pass->dots + c->child * J, I * J, tile * J);
+        if (backward) memset(c->coupling, 0, tile * J * sizeof(Row));
+        read_rows(c, backward ? c->gain : c->coupling, pass->couplings + c->child * J, I * J, tile * J);
+    } else if (backward) {
+        read_rows(c, c->normaliser, pass->normaliser + c->child, I, tile);
+        FOR(t, tile) softmax_backward(c, t, moments, pass->detach);
+    } else {
         FOR(t, tile) softmax(c, t, moments, pass->zero_logit);
-        FOR(j, J) gather_votes(c, j, moments);
         write_rows(c, c->normaliser, pass->normaliser + c->child, I, tile);
+    }
+    if (!backward) {
+        FOR(j, J) gather_votes(c, j, moments);
         return;
     }
-    read_rows(c, c->normaliser, pass->normaliser + c->child, I, tile);
-    FOR(t, tile) softmax_backward(c, t, moments, pass->detach);
     memset(c->d_u, 0, tile * K * sizeof(Row));
     FOR(j, J) FOR(t, tile) {
         vote_gradient(c, t, j, moments);

@@ -1,0 +1,172 @@
+"""Entering a router: its runs, and a folder for a paper and a pull request. And verifying such a folder."""
+
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import stdev
+from typing import NamedTuple
+
+from capsbench.api.reproduce import reproduce
+from capsbench.api.results import gather_results, make_report
+from capsbench.api.view import View
+from capsbench.bench.request import Request, benchmark
+from capsbench.console import counted, quietly, say
+from capsbench.errors import UserError
+from capsbench.extensions.finding import Extension, builtin_source, find
+from capsbench.extensions.loading import is_trusted
+from capsbench.files import write_atomically
+from capsbench.records import archive
+from capsbench.records.bench import Bench
+from capsbench.records.plans import Plan, Row, planned_runs
+from capsbench.records.results import Results, read_results
+from capsbench.records.schema import Document, Record
+from capsbench.report.build import Report
+from capsbench.report.folder import write_entry
+from capsbench.runs.resolve import own_settings
+from capsbench.settings.choices import OPTION
+from capsbench.settings.entry import SUITES, datasets_of, entry
+from capsbench.settings.names import BASELINE
+from capsbench.settings.study import Study, declare
+from capsbench.stop import Stop
+from capsbench.studies.planning import attach_data, plan_study
+
+RUNS = "runs"  # in an entry's folder
+TOLERATED_SPREADS = 3  # of the baseline's seeds, beyond the margin: another machine rounds otherwise
+
+
+class Finding(NamedTuple):
+    is_well: bool
+    text: str
+
+
+def conclude(study: Study, results_dir: Path, out: Path, device: object) -> Report:
+    """Times the entrant beside the baseline, and writes its folder."""
+    plan = next(
+        plan
+        for plan in reversed(read_results(results_dir).studies)
+        if plan.study and plan.study.entrant == study.entrant
+    )
+    settings = _own_rows(plan)[0].settings
+    _time(plan, results_dir, device)
+    results = gather_results(results_dir)
+    report = make_report(
+        results, View(studies=[str(plan.name)], names=_plain_name(settings.extension("router"), results))
+    )
+    write_entry(report, out)
+    wanted = {record.run_id for record in _records(plan, results) if record}
+    archive.copy(results_dir, out / RUNS, lambda document: _belongs(document, wanted, plan))
+    source = settings.router_source or builtin_source("router", settings.router) or ""
+    write_atomically(out / f"{settings.router}.py", source.encode())
+    return report
+
+
+def verify(
+    folder: Path, data_dir: Path, device: object = None, trust_source: bool = False, run: str | None = None
+) -> Iterator[Finding]:
+    """Checks an entry against the suite as it is declared here, and then trains one of its runs again."""
+    results = read_results(folder / RUNS)
+    plan = next((plan for plan in reversed(results.studies) if plan.study and plan.study.entrant), None)
+    if not (plan and plan.study and results.records):
+        raise UserError(f"{folder} is no entry. `capsbench enter` leaves one, with its records in {RUNS}/.")
+    for record in results.records:
+        own_settings(record, trust_source)
+    for file in folder.glob("*.py") if _own_rows(plan)[0].settings.router_source else ():
+        if not trust_source and not is_trusted(find("router", str(file)).source or ""):
+            raise UserError(f"Verifying runs {file}, which you have not run before. Read it, then pass --trust-source.")
+    found = list(_checks(plan, results, folder, data_dir))
+    yield from found
+    if all(finding.is_well for finding in found):
+        seeds = [record for record in _records(plan, results) if record and not record.settings.is_tuning]
+        if not (chosen := [record for record in seeds if record.metrics and record.run_id.startswith(run or "")]):
+            raise UserError(f"The entry has no finished run {run!r}.")
+        yield _rerun(random.choice(chosen), folder, data_dir, device, plan.study.margin)
+
+
+def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Iterator[Finding]:
+    assert plan.study
+    suite, rows = declare(SUITES[0]), _own_rows(plan)
+    yield Finding(plan.study.version == suite.version, f"It is an entry to version {suite.version} of the suite.")
+    yield Finding(not results.problems, " ".join(["Every file can be read.", *results.problems]))
+
+    first, file = rows[0].settings, folder / f"{rows[0].settings.router}.py"
+    names = dict.fromkeys(name for row in rows for name in row.settings.options)
+    options = {OPTION + name: list(dict.fromkeys(row.router_options[name] for row in rows)) for name in names}
+    expected = plan_study(entry(str(file) if first.router_source else first.router, dict(options)), bf16=False)
+    attach_data(expected, data_dir, fetch=True)
+
+    def identities(some: list[Row]) -> set[object]:
+        index = results.index
+        return {
+            (index.identity(run), row.tuned_on and index.identity(row.tuned_on)) for row in some for run in row.runs()
+        }
+
+    covered = f"on {', '.join(datasets_of(suite))}"
+    yield Finding(
+        identities(rows) == identities(_own_rows(expected)),
+        f"It planned {file.name} under the suite's protocol, {covered}.",
+    )
+    planned, records = planned_runs(expected.rows, results.index), _records(expected, results)
+    is_whole = not planned.waiting and all(record and record.is_final for record in records)
+    yield Finding(
+        is_whole,
+        f"It has every search, and all {counted(len(planned.seeds + planned.waiting), 'run')} at the chosen rates.",
+    )
+    is_sound = all(
+        r.run_id == r.settings.run_id and (not r.metrics or r.step == r.settings.max_steps) for r in results.records
+    )
+    yield Finding(is_sound, "Each record has the id and the length that its settings give.")
+
+
+def _rerun(claimed: Record, folder: Path, data_dir: Path, device: object, margin: float) -> Finding:
+    again = reproduce(claimed.run_id, folder / RUNS, data_dir=data_dir, device=device, trust_source=True)
+    then, now = again.test_accuracy
+    baseline = [
+        record.metrics.test_accuracy
+        for record in gather_results(folder / RUNS).records
+        if record.metrics and not record.settings.is_tuning
+        if (record.settings.method, record.settings.dataset) == (BASELINE, claimed.settings.dataset)
+    ]
+    tolerance = margin / 100 + (TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0)
+    measured = (
+        again.status[1] if now is None else f"{now:.2%}{', with identical weights' if again.identical_weights else ''}"
+    )
+    text = f"{claimed.title}: claimed {then:.2%}, measured {measured}. They may differ by {100 * tolerance:.2f} points."
+    return Finding(then is not None and now is not None and abs(now - then) <= tolerance, text)
+
+
+def _own_rows(plan: Plan) -> list[Row]:
+    return [
+        row for row in plan.rows if not row.is_published and plan.study and row.settings.router == plan.study.entrant
+    ]
+
+
+def _records(plan: Plan, results: Results) -> list[Record | None]:
+    planned = planned_runs(plan.rows, results.index)
+    return list(map(results.index.find, planned.tuning + planned.seeds))
+
+
+def _belongs(document: Document, run_ids: set[str], plan: Plan) -> bool:
+    if isinstance(document, Plan):
+        return all(row in plan.rows for row in document.rows) and bool(document.study and document.study.entrant)
+    if isinstance(document, Bench):
+        return any(timed.router == _own_rows(plan)[0].settings.method for timed in document.measurements)
+    return isinstance(document, Record) and document.run_id in run_ids
+
+
+def _plain_name(router: Extension, results: Results) -> dict[str, str]:
+    """Without its hash, unless a rival has that name."""
+    rivals = {record.settings.method for record in results.records}
+    return {} if router.name in rivals else {router.label: router.name}
+
+
+def _time(plan: Plan, results_dir: Path, device: object) -> None:
+    rows = _own_rows(plan)
+    settings, datasets = rows[0].settings, list(dict.fromkeys(row.settings.dataset for row in rows))
+    known = {(m.router, m.size.dataset) for bench in read_results(results_dir).benches for m in bench.measurements}
+    if any((settings.method, dataset) not in known for dataset in datasets):
+        say("Timing it beside the baseline.")
+        choices = {"preset": settings.preset, "precision": settings.precision}
+        request = Request([BASELINE, settings.extension("router").reference], choices, datasets=datasets)
+        with suppress(UserError), quietly(True):  # its step time is then left blank
+            benchmark(request, device, results_dir, Stop())

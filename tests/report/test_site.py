@@ -1,0 +1,104 @@
+"""The report's web pages, in a real browser."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from capsbench.records.results import Results
+from capsbench.records.schema import ProbeResult
+from capsbench.report.figures import draw_figures
+from capsbench.report.folder import write_report
+from capsbench.report.formats import to_markdown
+from capsbench.report.style import house_style
+from capsbench.report.terminal import answer_lines
+
+from helpers import NASTY, ROOT, browser_page, declared, fake_record, report_of, seeds
+
+PUBLISHED = ROOT / "results/published/report"
+CUT = "[document.body, ...document.querySelectorAll('table')].some(e => e.scrollWidth > e.parentElement.clientWidth)"
+
+
+def attacked(made, accuracy):
+    for record in made:
+        points = [{"strength": 0.1, "measures": {"accuracy": accuracy + record.settings.seed**2 * accuracy / 100}}]
+        about = {"unit": "epsilon", "images": 1000, "weights_sha256": "", "environment": record.environment}
+        record.probes = [ProbeResult(probe="vote-attack", points=points, **about)]
+    return made
+
+
+@pytest.fixture(scope="module")
+def report():
+    plans = [declared(name="suite", question="Which is best?", router=["none", "em", "dynamic"])]
+    plans.append(declared(name="../odd", question=NASTY, router=["dynamic"], model=["capsnet", "cnn"]))
+    plans[0].study.version = 1
+    made = attacked(seeds(0.8, 0, router="none"), 0.2) + attacked(seeds(0.9, router="em"), 0.4) + seeds(0.7)
+    made += [*seeds(0.95, -1, model="cnn"), fake_record(name=NASTY, preset="quick")]
+    return report_of(Results(made, ["<b>broken</b>_record"], plans))
+
+
+def test_each_study_is_answered_in_a_line_in_the_same_order_everywhere(report):
+    lines = [
+        "suite: Which is best? em is better than none on mnist. dynamic is worse than none on mnist. em leads on mnist",
+        "suite: Does any withstand attacks better than none? em is better than none on mnist at 0.1. Only one attack",
+        "dynamic is worse than cnn on mnist. (n=3)",
+    ]
+    for text in (to_markdown(report), " ".join(" ".join(answer_lines(report)).split())):
+        places = [text.index(part) for part in ("Leaderboard, version 1", *lines)]
+        assert places == sorted(places)
+    (with_cnn,) = (t for t in report.tables if t.name.startswith("accuracy") and t.study.name == "../odd")
+    assert with_cnn.columns[0] == "Router or control"
+
+
+def test_captions_promise_only_what_is_drawn_and_no_ticks_collide(report):
+    with house_style():
+        drawn = list(draw_figures(report))
+        for name, _, figure in drawn:
+            figure.draw_without_rendering()
+            for axes in figure.axes:
+                boxes = [label.get_window_extent() for label in axes.get_xticklabels() if not label.get_rotation()]
+                assert all(box.count_overlaps(boxes) <= 1 for box in boxes), name
+    captions = {name: caption for name, caption, _ in drawn}
+    assert "One attack may fail" in captions["probe-vote-attack-1000-standard"]
+    assert "95% interval" in captions["differences-standard"] and "one run each" in captions["accuracy-quick"]
+
+
+@pytest.mark.slow
+def test_a_reader_goes_from_a_question_to_the_runs_behind_a_number(report, capsys):
+    index = write_report(report, Path("site"), "capsbench reproduce").resolve()
+    assert "study suite" in capsys.readouterr().err and {path.name for path in Path().iterdir()} == {"site"}
+    with browser_page() as page:
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.goto(index.as_uri())
+        assert page.get_by_role("link", name=NASTY).bounding_box()["y"] < 900 and not page.locator("i, b").count()
+        assert page.locator("table").count() == 1 and "<b>broken</b>" in page.inner_text(".problems")
+        page.get_by_role("link", name="withstand attacks").click()
+        assert page.locator("table:visible").count() == 3 and page.locator("details[open]").count() == 1
+        page.get_by_role("button", name="40.7 ± 0.8 (n=3)").click()
+        assert page.inner_text("#seeds") == "seed 0: 40, seed 1: 40.4, seed 2: 41.6"
+        assert f"capsbench reproduce {fake_record(router='em').run_id}" in page.inner_text("dialog")
+        page.get_by_role("button", name="Copy").first.click()
+        page.get_by_role("button", name="Copied").wait_for()
+        command = "capsbench matrix --router em --dataset mnist --preset standard --seed 0,1,2"
+        assert page.evaluate("navigator.clipboard.readText()") == command
+        page.keyboard.press("Escape")
+        assert not page.locator("dialog").is_visible()
+        page.get_by_role("link", name="Exploratory runs").click()
+        assert page.get_by_role("columnheader", name=NASTY).count()
+
+
+@pytest.mark.slow
+def test_no_published_page_is_cut_off_repeats_a_heading_or_links_to_nothing():
+    with browser_page() as page:
+        page.on("pageerror", lambda error: pytest.fail(str(error)))
+        for file in PUBLISHED.glob("*.html"):
+            targets = set(re.findall(r'(?:href|src)="([^"#:]+)["#]', file.read_text(encoding="utf-8")))
+            assert [target for target in targets if not (PUBLISHED / target).exists()] == []
+            page.goto(file.as_uri())
+            headings = page.locator("h1, h2, h3").all_text_contents()
+            assert file.stem == "exploratory-runs" or len(set(headings)) == len(headings), file
+            assert all(page.locator("th").all_text_contents()), file
+            page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+            for width in (1400, 820, 375):
+                page.set_viewport_size({"width": width, "height": 900})
+                page.wait_for_function(f"!({CUT})", timeout=5000)

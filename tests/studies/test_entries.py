@@ -1,0 +1,106 @@
+"""Entering a router, and verifying the entry."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from capsbench.records.results import Results
+from capsbench.report.leaderboard import citations
+from capsbench.settings.definition import TUNING_SEED, digest
+from capsbench.settings.entry import entry
+from capsbench.settings.resources import Resources
+from capsbench.settings.study import declare
+from capsbench.studies.planning import plan_study
+
+from helpers import ROUTERS, declared, records, report_of, seeds
+
+SUITE = "version=1\nrouter='none'\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\n"
+HERE = ["--no-mlflow", "--device", "cpu"]
+
+
+@pytest.fixture
+def suite(cli, monkeypatch):
+    """A tiny one in the leaderboard's place, with its published runs; and a new router."""
+    Path("tiny.toml").write_text(f"{SUITE}channels=8\ntypes=2\nbatch_size=16\nmax_steps=12\ntest_limit=20")
+    for module in ("settings.entry", "api.entries"):
+        monkeypatch.setattr(f"capsbench.{module}.SUITES", ["tiny.toml"])
+    monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
+    monkeypatch.setattr("capsbench.cli.entries.Resources", lambda *given, isolated: Resources(*given))
+    cli("matrix", "tiny.toml", "--router", "none", "--results-dir", "published", *HERE)
+    cli("new-router", "mine")
+
+
+def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
+    assert "no published study has runs on mnist" in cli("enter", "mine.py", "--dataset", "mnist", code=1).err.lower()
+    assert "runs left take roughly" in cli("enter", "mine.py", "--dry-run").out and not Path("results").exists()
+    out = " ".join(cli("enter", "mine.py", *HERE).out.split())
+    assert {(r.settings.router, r.settings.seed) for r in records()} == {("mine", s) for s in (0, 1, 2, TUNING_SEED)}
+    assert "Leaderboard, version 1" in out and ("mine ranks" in out or "mine has no rank" in out)
+    for flags in ([], ["--published"]):
+        (finding,) = json.loads(cli("report", *flags, "--format", "json").out)["findings"][-1:]
+        assert "mine@" in finding and "missing" not in cli("status").out
+
+    folder = Path("entries/mine")
+    names = {"README.md", "figure.pdf", "figure.png", "figure.tex", "methods.tex", "mine.py", "references.bib"}
+    assert {path.name for path in folder.iterdir()} == names | {"runs", "table.tex"}
+    assert not any(str(Path.cwd()) in path.read_text() for path in folder.rglob("*.json"))
+    assert "rose linearly over the first" in (folder / "methods.tex").read_text()
+    assert "with identical weights" in " ".join(cli("verify", folder).out.split())
+
+    seed = next(record for record in records() if record.settings.seed == 1)
+    tampered = {
+        "claimed 100.00%, measured": lambda file: file.write_text(
+            json.dumps((old := json.loads(file.read_text())) | {"metrics": old["metrics"] | {"test_accuracy": 1}})
+        ),
+        "FAIL It has every search": lambda file: shutil.rmtree(file.parent),
+        "FAIL Each record": lambda file: file.write_text(json.dumps(json.loads(file.read_text()) | {"step": 99})),
+    }
+    for number, (message, tamper) in enumerate(tampered.items()):
+        tamper(shutil.copytree(folder, Path(f"copy{number}")) / "runs" / seed.run_id / "record.json")
+        assert message in " ".join(cli("verify", f"copy{number}", "--run", seed.run_id, code=1).out.split())
+    (folder / "mine.py").write_text((folder / "mine.py").read_text() + "\nSWAPPED = 1\n")
+    assert "--trust-source" in cli("verify", folder, code=1).err
+    assert "FAIL  It planned" in cli("verify", folder, "--trust-source", code=1).out
+    assert "is no entry" in cli("verify", "published", code=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_a_rehearsal_leaves_files_that_compile_with_their_citations(cli):
+    out = cli("enter", "max-min", "--rehearse", "--device", "cpu", "--out", "entry").out
+    assert "max-min ranks" in out and not Path("results").exists()
+    lines = [r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"]
+    lines += [rf"\input{{{name}}}" for name in ("methods", "table", "figure")]
+    Path("entry/paper.tex").write_text(
+        "\n".join([*lines, r"\bibliographystyle{plain}\bibliography{references}\end{document}"])
+    )
+    for tool in ("pdflatex", "bibtex", "pdflatex", "pdflatex"):
+        done = subprocess.run([tool, "paper"], cwd="entry", capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        assert done.returncode == 0, done.stdout[-2000:]
+    assert "undefined" not in done.stdout and "Max-Min" in Path("entry/paper.bbl").read_text().title()
+
+
+def test_a_change_to_the_suite_needs_a_new_version():
+    suite = declare("leaderboard")
+    rows = [row for row in plan_study(suite, bf16=False).rows if row.settings.router == "none"]
+    protocol = [[row.settings.run_id, row.seeds, row.tuned_on.run_id] for row in rows]
+    assert {suite.version: digest([protocol, suite.margin])[:12]} == {1: "PIN"}
+    assert set(suite.grids[0]["router"]) == set(ROUTERS) and len(citations(ROUTERS)) == len(ROUTERS) - 2
+
+
+def test_a_router_that_needs_a_grid_is_entered_on_images_alone():
+    Path("gridded.py").write_text("from capsbench import Router\n\nclass Gridded(Router):\n    needs_grid = True\n")
+    assert {name for grid in entry("gridded.py", {}).grids for name in grid["dataset"]} == {"fashion-mnist", "cifar10"}
+
+
+def test_ranks_show_ties_and_what_couplings_are_worth():
+    plan = declared(name="suite", router=["none", "em", "dynamic", "vb"])
+    plan.study.version = 1
+    made = seeds(0.8, 0, router="none") + seeds(0.9, router="em") + seeds(0.9001, -1) + seeds(0.7, router="vb")
+    (table,) = report_of(Results(made, plans=[plan])).leaderboards
+    texts = [[entry.text for entry in row] for row in table.rows]
+    assert [row[:2] for row in texts] == [["=1", "dynamic"], ["=1", "em"], ["3", "none"], ["4", "vb"]]
+    assert texts[1][2:] == ["90.03 ± 0.15 (=1)", "1.00×", texts[1][4], "−40.0"]

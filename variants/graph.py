@@ -1,0 +1,44 @@
+"""Graph routing (Gu 2021). The children of one type are the nodes of a graph, whose edges fade with distance.
+
+For each parent, attention pools each graph: a child's score is mixed with its neighbours', and the softmax runs over
+the positions. Children on no grid make one graph without edges.
+
+c_j = softmax_i(sum_h A_ih V_hj . w_j), within each type        pose_j = squash(sum_i c_ij V_ij / J)
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from capsbench import Capsules, Router, Shape, Votes, squash
+
+
+class Graph(Router):
+    class Options(Router.Options):
+        sigma: PositiveFloat = 1.0  # the reach of the edges, in positions
+
+    options: Options
+    normalised_over = None
+    adjacency: Tensor | None
+
+    def __init__(self, shape: Shape, options: Options) -> None:
+        super().__init__(shape, options)
+        self.query = nn.Parameter(torch.empty(shape.parents, shape.out_dim).uniform_(-10, 10))  # w
+        self.register_buffer("adjacency", adjacency(shape, options.sigma) if shape.grid else None, persistent=False)
+
+    def route(self, votes: Votes) -> Capsules:
+        scores = votes.dot(self.query)  # [B, I, J]
+        if self.adjacency is not None:
+            scores = self.adjacency @ scores.unflatten(1, (-1, self.shape.types)).flatten(2)  # [B, positions, T J]
+        rivals = F.pad(scores, (0, 0, 0, 1)) if self.options.zero_logit else scores
+        c = rivals.softmax(1)[:, : scores.shape[1]].reshape(-1, self.shape.children, self.shape.parents)
+        return Capsules.from_pose(squash(votes.weighted(c) / self.shape.parents))
+
+
+def adjacency(shape: Shape, sigma: float) -> Tensor:
+    """A [positions, positions], normalised by the degrees of both ends."""
+    positions = shape.child_positions()[:: shape.types]
+    edges = (-(positions[:, None] - positions).square().sum(2) / (2 * sigma**2)).exp()
+    scale = edges.sum(1).rsqrt()
+    return scale[:, None] * edges * scale
