@@ -144,5 +144,5 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
     assert run(cli) == first and folder.weights.stat().st_ino == earlier
     assert run(cli, "--force")["started"] > first["started"] and len(records()) == 1
     assert {file.name for file in folder.path.iterdir()} - {"lock"} == {
-        *("record.json", "weights.safetensors", "predictions.safetensors", "reconstructions.png")
+        *("record.json", "weights.safetensors", "predictions.safetensors", "reconstructions.png", "couplings.json")
     }

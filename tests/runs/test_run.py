@@ -28,7 +28,7 @@ def test_a_run_leaves_its_record_weights_and_predictions(cli, tmp_path):
     assert hashlib.sha256((folder / "weights.safetensors").read_bytes()).hexdigest() == record["weights_sha256"]
     assert all(value > 0 for name, value in record["metrics"].items() if name != "familiar_accuracy")
     assert {path.name for path in folder.iterdir()} - {"lock"} == {
-        *("record.json", "weights.safetensors", "predictions.safetensors", "reconstructions.png")
+        *("record.json", "weights.safetensors", "predictions.safetensors", "reconstructions.png", "couplings.json")
     }
     saved, test = load_file(folder / "predictions.safetensors"), load("digits").test
     assert (saved["prediction"][:, 0] == test.labels).sum().item() / 355 == record["metrics"]["test_accuracy"]

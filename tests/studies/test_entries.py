@@ -87,7 +87,7 @@ def test_a_change_to_the_suite_needs_a_new_version():
     suite = declare("leaderboard")
     rows = [row for row in plan_study(suite, bf16=False).rows if row.settings.router == "none"]
     protocol = [[row.settings.run_id, row.seeds, row.tuned_on.run_id] for row in rows]
-    assert {suite.version: digest([protocol, suite.margin])[:12]} == {1: "PIN"}
+    assert {suite.version: digest([protocol, suite.margin])[:12]} == {1: "462707d78625"}
     assert set(suite.grids[0]["router"]) == set(ROUTERS) and len(citations(ROUTERS)) == len(ROUTERS) - 2
 
 
