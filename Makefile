@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint published
+.PHONY: demo test test-slow lint docs published
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard capsbench/kernels/c/*.[ch])
 	$(PYTHON) -m venv $(VENV)
@@ -24,6 +24,11 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.installed
+	rm -rf build/docs && mkdir -p build/docs
+	tar -c *.md CITATION.cff docs/*.md examples results/published/report | tar -xC build/docs
+	$(BIN)/mkdocs build --strict
 
 published: $(VENV)/.installed
 	rm -rf results/published/report

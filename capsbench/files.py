@@ -1,14 +1,17 @@
 """Writing files so that a crash or a full disk leaves the old content in place."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from capsbench.errors import UserError
+
+PATIENCE_SECONDS = 10 if os.name == "nt" else 0
 
 
 class CannotWrite(UserError):
@@ -24,9 +27,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Windows refuses while another process reads the target, which it does only for a moment."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.02)
+    source.replace(target)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

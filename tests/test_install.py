@@ -49,7 +49,7 @@ def test_an_installed_copy_runs_also_when_a_checkout_shadows_it(origin):
         run("venv/bin/capsbench", "new-router", "mine")
         run("venv/bin/capsbench", "matrix", *tiny(router="em,mine.py"), "--seeds", 1, "--no-mlflow")
         run("venv/bin/capsbench", "report", "--out", "report")
-        assert "mine@" in Path("report/index.html").read_text()
+        assert "mine@" in Path("report/study-ad-hoc.html").read_text()
         assert (
             "mine@" in (both := run("venv/bin/capsbench", "report", "--published", "--section", "accuracy"))
             and "fashion-mnist" in both

@@ -23,18 +23,20 @@ def data_state(dataset: Extension, data_dir: Path, fetch: bool) -> State:
 
 
 def look_at(
-    reference: str, data_dir: Path, image_size: int | None, sheet: Path | None
+    reference: str, data_dir: Path, image_size: int | None, sheet: Path | None, group: str | None = None
 ) -> tuple[list[str], Path | None]:
     """What `run` would load, in words; and a sheet of sample images."""
     from capsbench.probes.pictures import sample_sheet
     from capsbench.report.style import house_style
 
-    settings = resolve({"dataset": reference} | ({"image_size": image_size} if image_size else {}))
+    settings = resolve(
+        {name: v for name, v in {"dataset": reference, "image_size": image_size, "group": group}.items() if v}
+    )
     forget_own_data()
     splits = Splits(load_dataset(settings, data_dir), settings.validation, settings.crop, settings.test_limit)
     if splits.train.is_capsules:
         return summary(settings.dataset, splits), None
-    sheet = sheet or Path(f"{Path(settings.dataset).stem}-sample.png")
+    sheet = sheet or Path(f"{Path(settings.dataset.replace(':', '-')).stem}-sample.png")
     make_writable_folder(sheet.parent)
     with house_style(), replacing(sheet) as file:
         sample_sheet(splits.train, splits.dataset.classes, settings.dataset).savefig(file, format="png", dpi=130)

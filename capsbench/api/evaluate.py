@@ -13,6 +13,7 @@ from capsbench.data.catalog import forget_own_data
 from capsbench.errors import NotApplicable, UserError, describe
 from capsbench.extensions.finding import Extension, find
 from capsbench.extensions.loading import load_class
+from capsbench.model.networks import place
 from capsbench.probes.probe import Probe
 from capsbench.probes.results import Point, probe_version
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, NO_RUNS, RunFolder, find_run, read_runs
@@ -127,7 +128,7 @@ class _Prober:
 
     def _evaluator(self, run: Run) -> Evaluator:
         network = TrainedModel(*run, self.trust_source).network
-        return Evaluator(network.to(self.device).requires_grad_(False), self.device)
+        return Evaluator(place(network, self.device).requires_grad_(False), self.device)
 
     def _source_for(self, record: Record) -> tuple[Run, str]:
         """Runs of one seed start from the same convolutions, which would flatter the transfer."""

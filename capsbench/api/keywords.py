@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from capsbench.data.given import save_given
+from capsbench.data.given import are_splits, save_given
 from capsbench.data.source import DataSource
-from capsbench.extensions.finding import Extension
+from capsbench.errors import UserError
+from capsbench.extensions.finding import TORCHVISION, Extension
 from capsbench.routing.router import Router
 from capsbench.runs.classes import from_class
 from capsbench.runs.resolve import PARTS
@@ -19,7 +20,7 @@ BASES = {"router": Router, "dataset": DataSource} | {kind: base for kind, (base,
 
 
 def as_choices(keywords: Mapping[str, Any], results_dir: Path) -> Choices:
-    return {name: _checked(name, value, results_dir) for name, value in _named(keywords).items()}
+    return {name: _checked(name, value, results_dir, keywords) for name, value in _named(keywords).items()}
 
 
 def as_grid(keywords: Mapping[str, Any], results_dir: Path) -> Grid:
@@ -27,7 +28,8 @@ def as_grid(keywords: Mapping[str, Any], results_dir: Path) -> Grid:
     grid: Grid = {}
     for name, value in _named(keywords).items():
         is_axis = isinstance(value, list if name == "dataset" else list | tuple | range | np.ndarray)
-        grid[name] = [_checked(name, one, results_dir) for one in (value if is_axis else [value])]
+        values = value if is_axis and not are_splits(value) else [value]
+        grid[name] = [_checked(name, one, results_dir, keywords) for one in values]
     return grid
 
 
@@ -41,12 +43,18 @@ def _named(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return named
 
 
-def _checked(name: str, value: Any, results_dir: Path) -> Any:
+def _checked(name: str, value: Any, results_dir: Path, others: Mapping[str, Any]) -> Any:
     value = value.item() if isinstance(value, np.generic) else str(value) if isinstance(value, Path) else value
     if name.startswith(OPTION):
         return value  # each router checks its own
     if name not in BASES or isinstance(value, str | Extension):
         return check_choice(name, value)
     if name == "dataset" and not isinstance(value, type):
-        return str(save_given(value, results_dir))
+        sides, groups = (np.ravel(others.get(key) or []).tolist() for key in ("image_size", "group"))
+        side = max((check_choice("image_size", side) for side in sides), default=None)
+        return str(save_given(value, results_dir, side, next(iter(groups), None)))
+    if name == "backbone" and not isinstance(value, type):
+        if not getattr(value, "__module__", "").startswith("torchvision.") or not hasattr(value, "__name__"):
+            raise UserError('A backbone is a subclass of Backbone, or a name such as "torchvision:resnet18:DEFAULT".')
+        return f"{TORCHVISION}{value.__name__}"
     return from_class(name, value, BASES[name])

@@ -19,6 +19,7 @@ def data(
     fetch: Annotated[bool, typer.Option("--fetch", help="Download what is missing.")] = False,
     data_dir: flags.DataDir = None,
     image_size: Annotated[int | None, typer.Option(min=1, max=1024, help="As for `run`.")] = None,
+    group: Annotated[str | None, typer.Option(help="As for `run`.")] = None,
     out: Annotated[Path | None, typer.Option(help="The sheet of samples. By default NAME-sample.png.")] = None,
 ) -> None:
     """Show, verify or fetch the data sets.
@@ -37,11 +38,11 @@ def data(
         if own.extension and not own.extension.path and not out:
             is_well &= _show_state(own.extension, folder, fetch, in_full=bool(names))
         else:
-            lines, sheet = look_at(reference, folder, image_size, out)
+            lines, sheet = look_at(reference, folder, image_size, out, group)
             print(*(part for line in lines for part in wrapped(line, "", " " * 13)), sep="\n")
             if sheet:
                 flags.tell(f"Sample images: {sheet}")
-    size = ["--image-size", image_size] if image_size else []
+    size = [*(["--image-size", image_size] if image_size else []), *(["--group", group] if group else [])]
     flags.name_next(DEFAULT_RESULTS_DIR, "run", "--dataset", references[0], *size, "--preset", "quick")
     if not is_well:
         raise typer.Exit(1)

@@ -54,9 +54,10 @@ FLAG_GROUPS = {
     "The experiment": "study router dataset preset seed seeds tune tune_on precision path",
     "The question": "name question baseline compare margin",
     "The router": "iterations detach zero_logit shared_weights option",
-    "The network": "model backbone channels types capsule_layers hidden_types padding primary_divisor init decoder",
+    "The network": "model backbone channels types capsule_layers hidden_types padding stride scale_votes "
+    "primary_divisor init decoder",
     "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss recon_weight",
-    "The images": "image_size shift flip jitter crop standardise validation test_limit",
+    "The images": "image_size shift flip jitter crop standardise balance group folds validation test_limit",
     "Slurm": "slurm partition account gpus cpus memory_gb slurm_time parallelism",
 }
 
@@ -182,7 +183,7 @@ def _parameters(sweep: bool) -> list[inspect.Parameter]:
     for name, field in CHOICES.items():
         kind = field.annotation
         names = get_args(kind) if get_origin(kind) is Literal else ("true", "false") if kind is bool else ()
-        metavar = "|".join(names) or ("NAME" if kind is str else "NUMBER")
+        metavar = "|".join(names) or ("NAME" if str in (kind, *get_args(kind)) else "NUMBER")
         known = f" Built in: {', '.join(builtin(name))}." if name in EXTENSIBLE else ""
         if len(metavar) > 24:
             metavar, known = "NAME", f" One of: {', '.join(names)}."

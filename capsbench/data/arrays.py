@@ -1,6 +1,7 @@
 """A user's data set as arrays, as an .npz file holds them."""
 
 import hashlib
+import math
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ from capsbench.data.assembly import Labelled, divide
 from capsbench.data.capsules import CAPSULES, from_capsules, holds_capsules, wholes_in
 from capsbench.data.dataset import Dataset
 from capsbench.data.pixels import BYTES, Range, extent, notice_clipping, scale_for, to_levels
-from capsbench.data.roles import TEST, TRAIN, VALIDATION, role_of, words
+from capsbench.data.roles import TEST, TRAIN, VALIDATION, label_rank, point_out_groups, role_of, words
 from capsbench.errors import UserError
 from capsbench.limits import require_memory
 
@@ -26,26 +27,27 @@ CLASS_NAMES = "capsbench_classes"  # for labels that are numbers
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "inputs", CAPSULES}
 CHUNK = 256
+LEAST_PIXELS = 64  # of a table of them
 
 
-def load_npz(path: Path, side: int | None) -> Dataset:
+def load_npz(path: Path, side: int | None, group: str | None = None) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
             require_memory(path, sum(entry.file_size for entry in archive.infolist()), "Use fewer images.")
         with np.load(path, allow_pickle=False) as file:
-            wanted = {
-                CLASS_NAMES,
-                *wholes_in(file).values(),
-                *(name for pair in _pairs(file, path).values() for name in pair),
-            }
+            pairs = (name for pair in _pairs(file, path).values() for name in pair)
+            wanted = {CLASS_NAMES, *wholes_in(file).values(), *pairs, *_groups_in(file, group).values()}
             arrays = {name: file[name] for name in file if name in wanted}
             if unused := [name for name in file if name not in wanted]:
                 say(f"{path.name} also holds {', '.join(unused)}: not used, for lack of labels or of a split.")
+            for name in () if group else unused:
+                with suppress(ValueError, TypeError):  # it is pickled, or one number
+                    point_out_groups({name: file[name]})
     except UserError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise UserError(f"{path} is not an .npz file of plain arrays: {error}.") from error
-    return from_arrays(arrays, path, side)
+    return from_arrays(arrays, path, side, group)
 
 
 def is_capsules_file(path: Path) -> bool:
@@ -55,10 +57,19 @@ def is_capsules_file(path: Path) -> bool:
     return False
 
 
-def from_arrays(arrays: dict[str, np.ndarray], path: Path | str, side: int | None = None) -> Dataset:
+def from_arrays(
+    arrays: dict[str, np.ndarray], path: Path | str, side: int | None = None, group: str | None = None
+) -> Dataset:
     images, parts, pairs = [], {}, _pairs(arrays, path)
+
+    def groups_of(role: str) -> list[str] | None:
+        own = arrays.get(_groups_in(arrays, group).get(role, ""))
+        if group and (own is None or own.shape != arrays[pairs[role][1]].shape[:1]):
+            raise UserError(f"{path} needs an array {group}, with one value for each {role} image.")
+        return None if own is None else own.astype(str).tolist()
+
     if holds_capsules(pairs[TRAIN]):
-        return from_capsules(arrays, pairs, path)
+        return from_capsules(arrays, pairs, path, groups_of)
     for role, (x_name, y_name) in pairs.items():
         x, y = _channels_last(arrays[x_name], f"{x_name} in {path}"), _labels(arrays[y_name], f"{y_name} in {path}")
         if len(x) != len(y):
@@ -68,7 +79,8 @@ def from_arrays(arrays: dict[str, np.ndarray], path: Path | str, side: int | Non
             continue
         extent(x, f"{x_name} in {path}")
         images.append(x)
-        parts[role] = Labelled(x_name, y, [hashlib.sha256(one.astype(np.float32).tobytes()).digest() for one in x])
+        contents = [hashlib.sha256(one.astype(np.float32).tobytes()).digest() for one in x]
+        parts[role] = Labelled(x_name, y, contents, groups_of(role))
     if len({x.shape[1:] for x in images}) > 1:
         raise UserError(f"The images of the splits in {path} differ in shape.")
     if side:
@@ -80,10 +92,46 @@ def from_arrays(arrays: dict[str, np.ndarray], path: Path | str, side: int | Non
     if all(x.dtype == np.uint8 for x in images) and scale != (0, 1):
         scale = BYTES
     notice_clipping(extents, scale)
-    dataset = division.dataset(torch.cat([_bytes(x, scale, side) for x in images]), None if scale == BYTES else scale)
+    dataset = division.dataset(torch.cat([as_bytes(x, scale, side) for x in images]), None if scale == BYTES else scale)
     if CLASS_NAMES not in arrays:
         return dataset
     return replace(dataset, classes=tuple(str(arrays[CLASS_NAMES][int(label)]) for label in dataset.classes))
+
+
+def pixel_table(path: Path) -> dict[str, np.ndarray] | None:
+    """A CSV file with a column for each pixel of a square image, as Kaggle has MNIST. None for any other table."""
+    from pandas import read_csv
+
+    with path.open("rb") as file:
+        if file.readline().count(b",") < LEAST_PIXELS - 1:
+            return None
+    require_memory(path, path.stat().st_size, "Use fewer images.")
+    try:
+        table = read_csv(path, skipinitialspace=True)
+        if sum(name.replace(".", "").isdecimal() for name in table) > len(table.columns) - 2 and "label" not in table:
+            table = read_csv(path, header=None).rename(columns=lambda number: str(number or "label"))
+    except ValueError as error:
+        raise UserError(f"{path} is not a table: {error}") from error
+    label = min(filter(label_rank, table), key=lambda name: label_rank(name) or (), default=None)
+    pixels = table[[name for name in table if name != label and name[-1].isdecimal() and "Unnamed" not in name]]
+    if not (
+        sides := [(c, s) for c in (1, 3) if c * (s := math.isqrt(pixels.shape[1] // c)) ** 2 == pixels.shape[1] > 0]
+    ):
+        return None
+    if label is None:
+        say(f"{path.name} is not used: it has no column called label.")
+        return {}
+    if sides[0][0] > 1:
+        raise UserError(f"{path} has three channels of pixels, in an order that it does not state. Save an .npz file.")
+    split = {VALIDATION: "val", TEST: "test"}.get(role_of(path.stem) or "", "train")
+    labels = table[label].to_numpy(None if table[label].dtype.kind in "iuf" else str)
+    return {f"x_{split}": pixels.to_numpy().reshape(len(table), sides[0][1], sides[0][1]), f"y_{split}": labels}
+
+
+def _groups_in(names: Iterable[str], group: str | None) -> dict[str, str]:
+    """The name of each split's array, such as `patient` or `patient_train`."""
+    others = {name: name.replace(group, "", 1) for name in names if group and group in name}
+    return {role_of(rest) or TRAIN: name for name, rest in others.items() if not rest or role_of(rest)}
 
 
 def _pairs(names: Iterable[str], path: Path | str) -> dict[str, tuple[str, str]]:
@@ -110,10 +158,10 @@ def _pairs(names: Iterable[str], path: Path | str) -> dict[str, tuple[str, str]]
 def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
     if images.ndim == 3:
         images = images[..., None]
-    elif images.ndim == 4 and images.shape[3] not in (1, 3):
+    elif images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] < max(4, images.shape[3]):
         images = images.transpose(0, 2, 3, 1)
-    if images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
-        raise UserError(f"{what} must be N x H x W, or have 1 or 3 channels first or last.")
+    if images.ndim != 4 or not images.size:
+        raise UserError(f"{what} must be N x H x W, or have its channels first or last.")
     return images
 
 
@@ -127,7 +175,7 @@ def _labels(labels: np.ndarray, what: str) -> list[int] | list[str]:
     return labels.astype(str if labels.dtype.kind in "SU" else np.int64).tolist()
 
 
-def _bytes(images: np.ndarray, scale: Range, side: int | None) -> Tensor:
+def as_bytes(images: np.ndarray, scale: Range, side: int | tuple[int, int] | None) -> Tensor:
     def convert(start: int) -> Tensor:
         chunk = torch.from_numpy(to_levels(images[start : start + CHUNK], scale)).permute(0, 3, 1, 2)
         if side:

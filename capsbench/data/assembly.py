@@ -1,11 +1,16 @@
 """From the labelled parts of a user's data to its training, validation and test images."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from capsbench.console import counted, say
 from capsbench.data.dataset import Dataset, Origin, Split, drawn_for_test, drawn_for_validation
 from capsbench.data.pixels import Range
 from capsbench.data.roles import TEST, TRAIN, VALIDATION
@@ -16,6 +21,7 @@ class Labelled(NamedTuple):
     origin: str
     labels: Sequence[Any]  # names, or numbers
     contents: Sequence[Hashable]  # equal for copies of one image
+    groups: Sequence[Hashable] | None = None  # equal for the images of one subject
 
 
 class Division(NamedTuple):
@@ -26,48 +32,81 @@ class Division(NamedTuple):
     members: dict[str, Tensor]
     origins: dict[str, str]
     copies: int
+    units: Tensor
 
     def dataset(self, images: Tensor, scale: Range | None, sizes: str = "") -> Dataset:
         splits = {role: Split(images, self.labels).take(index) for role, index in self.members.items()}
-        origin = Origin(self.origins, scale, self.copies, sizes)
-        return Dataset(self.classes, splits[TRAIN], splits[TEST], validation=splits.get(VALIDATION), origin=origin)
+        if images.dtype == torch.uint8 and images.amin() == images.amax():
+            raise UserError(f"The images of {self.origins[TRAIN]} are all blank: every pixel has one value.")
+        units = torch.cat([self.units[self.members[role]] for role in (TRAIN, VALIDATION, TEST) if role in splits])
+        origin, held = Origin(self.origins, scale, self.copies, sizes), splits.get(VALIDATION)
+        return Dataset(self.classes, splits[TRAIN], splits[TEST], validation=held, origin=origin, units=units)
 
 
 def divide(parts: Mapping[str, Labelled], what: object) -> Division:
-    """Validation images serve as the test if there is no other. A split that is drawn keeps copies on one side."""
-    classes = sorted(set(parts[TRAIN].labels))
-    for role, part in parts.items():
-        if untrained := sorted(set(part.labels) - set(classes)):
-            raise UserError(f"The class {untrained[0]!r} of {what} has {role} images, but is missing from training.")
-    if len(classes) < 2:
-        raise UserError(f"{what} needs at least two classes, and has {len(classes)}.")
-    numbers, firsts = {name: number for number, name in enumerate(classes)}, dict[Hashable, int]()
+    """Validation images serve as the test if there is no other. A drawn split keeps copies and subjects on one side."""
+    classes = _classes(parts, what)
+    numbers = {name: number for number, name in enumerate(classes)}
     labels = torch.tensor([numbers[label] for part in parts.values() for label in part.labels])
-    contents = (content for part in parts.values() for content in part.contents)
-    original = torch.tensor([firsts.setdefault(content, number) for number, content in enumerate(contents)])
+    original = _firsts([content for part in parts.values() for content in part.contents])
+    subjects = [group for part in parts.values() for group in part.groups or ()]
+    units = _joined(original, _firsts(subjects)) if subjects else original
 
     members = dict(zip(parts, torch.arange(len(labels)).split([len(p.labels) for p in parts.values()]), strict=True))
     origins = {role: part.origin for role, part in parts.items()}
     if TEST not in parts and VALIDATION in parts:
         members[TEST], origins[TEST] = members.pop(VALIDATION), origins.pop(VALIDATION)
     elif TEST not in parts:
-        members[TRAIN], members[TEST] = _draw(drawn_for_test, members[TRAIN], labels, original)
-        origins[TEST] = f"a fixed fifth of each class of {origins[TRAIN]}"
+        members[TRAIN], members[TEST] = _draw(drawn_for_test, members[TRAIN], labels, units, not subjects)
+        origins[TEST] = f"a fixed fifth of {'the groups' if subjects else 'each class'} of {origins[TRAIN]}"
         if not len(members[TEST]):
-            raise UserError(f"{what} has one image in each class, which leaves none for testing.")
-    trained = original[torch.cat([members[role] for role in members if role != TEST])]
-    if VALIDATION not in members and len(trained.unique()) < len(trained):
-        members[TRAIN], members[VALIDATION] = _draw(drawn_for_validation, members[TRAIN], labels, original)
-    copies = int(torch.isin(original[members[TEST]], trained).sum())
-    return Division(tuple(map(str, classes)), labels, members, origins, copies)
+            raise UserError(
+                f"{what} has one {'group' if subjects else 'image'} in each class, which leaves none for testing."
+            )
+    trained = torch.cat([members[role] for role in members if role != TEST])
+    if VALIDATION not in members and len(units[trained].unique()) < len(trained):
+        members[TRAIN], members[VALIDATION] = _draw(drawn_for_validation, members[TRAIN], labels, units, not subjects)
+    if subjects and (shared := int(torch.isin(units[members[TEST]], units[trained]).sum())):
+        say(f"Warning: the given splits put {counted(shared, 'test image')} in a group that is also trained on.")
+    copies = int(torch.isin(original[members[TEST]], original[trained]).sum())
+    return Division(tuple(map(str, classes)), labels, members, origins, copies, units)
+
+
+def _classes(parts: Mapping[str, Labelled], what: object) -> list[Any]:
+    classes = sorted(set(parts[TRAIN].labels))
+    for role, part in parts.items():
+        if untrained := sorted(set(part.labels) - set(classes)):
+            raise UserError(f"The class {untrained[0]!r} of {what} has {role} images, but is missing from training.")
+    if len(classes) < 2:
+        raise UserError(f"{what} needs at least two classes, and has {len(classes)}.")
+    spellings: dict[str, str] = {}
+    for name in map(str, classes):
+        if (
+            twin := spellings.setdefault(re.sub(r"(?<=\w)[-_ ]+(?=\w)|[.,;:!?'\"]+$", "", name.casefold()), name)
+        ) != name:
+            say(f"Warning: {twin!r} and {name!r} count as two classes. If one is mistyped, mend it.")
+    return classes
+
+
+def _firsts(keys: Sequence[Hashable]) -> Tensor:
+    """For each, where its equal first came."""
+    firsts: dict[Hashable, int] = {}
+    return torch.tensor([firsts.setdefault(key, number) for number, key in enumerate(keys)])
+
+
+def _joined(original: Tensor, subject: Tensor) -> Tensor:
+    """Two subjects that share an image are one."""
+    ends = np.tile(np.arange(len(original)), 2), torch.cat([original, subject]).numpy()
+    links = coo_array((np.ones(len(ends[0])), ends), shape=(len(original),) * 2)
+    return _firsts(connected_components(links, directed=False)[1].tolist())
 
 
 def _draw(
-    is_drawn: Callable[[Tensor], Tensor], index: Tensor, labels: Tensor, original: Tensor
+    is_drawn: Callable[[Tensor], Tensor], index: Tensor, labels: Tensor, units: Tensor, may_part: bool
 ) -> tuple[Tensor, Tensor]:
     """Those that stay and those that are drawn. If all of each class are one image, copies must be parted."""
-    distinct = original[index].unique()
-    drawn = torch.isin(original[index], distinct[is_drawn(labels[distinct])])
-    if not drawn.any():
+    distinct = units[index].unique()
+    drawn = torch.isin(units[index], distinct[is_drawn(labels[distinct])])
+    if may_part and not drawn.any():
         drawn = is_drawn(labels[index])
     return index[~drawn], index[drawn]

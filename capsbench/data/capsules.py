@@ -1,7 +1,7 @@
 """A user's data that is capsules already, such as keypoints or features, as an .npz file holds them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +26,12 @@ def wholes_in(names: Iterable[str]) -> dict[str, str]:
     return {role_of(name) or TRAIN: name for name in names if WHOLES in words(name)}
 
 
-def from_capsules(arrays: Mapping[str, np.ndarray], pairs: Mapping[str, tuple[str, str]], path: Path | str) -> Dataset:
+def from_capsules(
+    arrays: Mapping[str, np.ndarray],
+    pairs: Mapping[str, tuple[str, str]],
+    path: Path | str,
+    groups_of: Callable[[str], list[str] | None],
+) -> Dataset:
     """`pairs` names each split's capsules [N, I, K] and its labels, [N] or [N, objects]."""
     capsules = {role: _capsules(arrays[x], f"{x} in {path}") for role, (x, _) in pairs.items()}
     labels = {role: _labels(arrays[y], len(capsules[role]), f"{y} in {path}") for role, (_, y) in pairs.items()}
@@ -47,7 +52,9 @@ def from_capsules(arrays: Mapping[str, np.ndarray], pairs: Mapping[str, tuple[st
         for role, own in labels.items()
     }
     parts = {
-        role: Labelled(pairs[role][0], firsts[role].tolist(), [hashlib.sha256(scene).digest() for scene in own])
+        role: Labelled(
+            pairs[role][0], firsts[role].tolist(), [hashlib.sha256(scene).digest() for scene in own], groups_of(role)
+        )
         for role, own in capsules.items()
     }
     numbers = torch.from_numpy(classes.searchsorted(np.concatenate(list(labels.values()))))
@@ -85,6 +92,8 @@ def _labels(array: np.ndarray, scenes: int, what: str) -> np.ndarray:
     if array.ndim not in (1, 2) or len(array) != scenes or (array.dtype.kind == "f" and (array % 1 != 0).any()):
         raise UserError(f"{what} must hold a class, or a row of classes, for each of the {scenes:,} scenes.")
     array = array.reshape(scenes, -1).astype(str if array.dtype.kind in "SU" else np.int64)
+    if array.shape[1] > 1 and len(np.unique(array)) == array.shape[1]:
+        raise UserError(f"{what} gives every scene every class.")
     if ((ordered := np.sort(array))[:, 1:] == ordered[:, :-1]).any():
         raise UserError(f"{what} names a class twice for one scene.")
     return array

@@ -9,18 +9,22 @@ from capsbench.data.dataset import Dataset, Split, content_hash
 from capsbench.data.download import Archive, fetch
 from capsbench.data.folders import load_folder
 from capsbench.data.given import as_arrays
+from capsbench.data.hugging_face import holds_hugging_face, read_hugging_face
 from capsbench.data.source import DataSource
 from capsbench.data.tables import SUFFIXES
+from capsbench.data.torchvision_sets import torchvision_splits
 from capsbench.errors import UserError, describe
-from capsbench.extensions.finding import Extension
+from capsbench.extensions.finding import TORCHVISION, Extension
 from capsbench.extensions.loading import load_class
 from capsbench.settings.definition import Settings, digest
 
 
 def load_dataset(settings: Settings, data_dir: Path) -> Dataset:
     """Fetches what is missing and verifies every file. The next run on the same data gets it from memory."""
+    if settings.data_path and settings.data_path.startswith(TORCHVISION):
+        return _load_torchvision(settings.data_path, settings.image_size, data_dir)
     if settings.data_path:
-        return _load_own(Path(settings.data_path), settings.image_size)
+        return _load_own(Path(settings.data_path), settings.image_size, settings.group)
     return load_source(settings.extension("dataset"), data_dir)
 
 
@@ -54,7 +58,7 @@ def archives(extension: Extension, data_dir: Path) -> Sequence[Archive]:
 def is_present(settings: Settings, data_dir: Path) -> bool:
     """Whether the data set can be loaded without fetching anything."""
     if settings.data_path:
-        return Path(settings.data_path).exists()
+        return settings.data_path.startswith(TORCHVISION) or Path(settings.data_path).exists()
     return all(archive.is_unpacked(data_dir) for archive in archives(settings.extension("dataset"), data_dir))
 
 
@@ -70,15 +74,24 @@ def data_hash(settings: Settings, data_dir: Path) -> str:
     if pinned := pinned_hash(settings, data_dir):
         return pinned
     dataset = load_dataset(settings, data_dir)
+    if settings.group and dataset.units is not None:
+        return digest([_hash(dataset), dataset.units.tolist()])
     has_own_scenes = "dataset" in settings.sources and (dataset.canvas or dataset.objects > 1)
     return digest([_hash(dataset), dataset.canvas, dataset.objects]) if has_own_scenes else _hash(dataset)
 
 
 @lru_cache(maxsize=4)
-def _load_own(path: Path, side: int | None) -> Dataset:
+def _load_own(path: Path, side: int | None, group: str | None) -> Dataset:
     if not path.exists():
         raise UserError(f"The data set {path} does not exist.")
-    return load_folder(path, side) if path.is_dir() or path.suffix.lower() in SUFFIXES else load_npz(path, side)
+    if holds_hugging_face(path):
+        return from_arrays(read_hugging_face(path, side, group), path, side, group)
+    return (load_folder if path.is_dir() or path.suffix.lower() in SUFFIXES else load_npz)(path, side, group)
+
+
+@lru_cache(maxsize=4)
+def _load_torchvision(reference: str, side: int | None, data_dir: Path) -> Dataset:
+    return from_arrays(as_arrays(torchvision_splits(reference, data_dir), side), reference, side)
 
 
 @lru_cache(maxsize=16)

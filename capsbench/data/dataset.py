@@ -74,6 +74,7 @@ class Dataset:
     validation: Split | None = None  # by default a tenth of `train`
     origin: Origin = field(default_factory=Origin)
     truth: Truth | None = None
+    units: Tensor | None = None  # for train, validation and test in turn: equal for images that no split may part
 
 
 def content_hash(*splits: Split) -> str:

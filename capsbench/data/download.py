@@ -34,6 +34,7 @@ class Archive:
     path: str  # under the data folder
     files: dict[str, str | None]  # what it unpacks to there, or else itself; each with its MD5 if one is published
     mirrors: Sequence[str]  # the URLs of folders that hold it
+    unzipped_md5: str | None = None  # for one .gz file that is kept as it comes, but may be found unzipped
 
     def urls(self) -> list[str]:
         override = os.environ.get("CAPSBENCH_MIRROR")
@@ -49,7 +50,9 @@ class Archive:
         if (data_dir / name).is_file():
             return data_dir / name
         alike = _alike(data_dir, name) if self.files[name] else []
-        return next((file for file in alike if _md5(file, file.stat().st_mtime_ns) == self.files[name]), None)
+        alike += _alike(data_dir, name.removesuffix(".gz")) if self.unzipped_md5 else []
+        known = self.files[name], self.unzipped_md5
+        return next((file for file in alike if _md5(file, file.stat().st_mtime_ns) in known), None)
 
     def read(self, data_dir: Path, name: str) -> bytes:
         content = (self.locate(data_dir, name) or data_dir / name).read_bytes()
@@ -61,7 +64,8 @@ class Archive:
         return content
 
     def is_intact(self, name: str, content: bytes) -> bool:
-        return self.files[name] in (None, md5(content, usedforsecurity=False).hexdigest())
+        known = self.files[name], self.unzipped_md5
+        return not self.files[name] or md5(content, usedforsecurity=False).hexdigest() in known
 
 
 def fetch(archive: Archive, data_dir: Path) -> None:

@@ -2,26 +2,73 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from capsbench.console import progress_bar
+from capsbench.console import counted, progress_bar, say
+from capsbench.data.arrays import from_arrays, pixel_table
 from capsbench.data.assembly import Labelled, divide
 from capsbench.data.dataset import Dataset
-from capsbench.data.images import as_tensor, read_image
+from capsbench.data.images import DEFAULT_SIDE, as_tensor, read_bands, read_image
 from capsbench.data.layouts import by_folders
 from capsbench.data.pixels import notice_clipping, scale_for
 from capsbench.data.roles import TRAIN
-from capsbench.data.tables import by_tables
-from capsbench.data.tree import Tree
+from capsbench.data.tables import by_tables, tables_in
+from capsbench.data.tree import Listing, Tree
+from capsbench.errors import UserError
 from capsbench.limits import require_memory
 
-DEFAULT_SIDE = 32
 
-
-def load_folder(path: Path, side: int | None) -> Dataset:
+def load_folder(path: Path, side: int | None, group: str | None = None) -> Dataset:
     """`path` is a folder, or a table in one."""
-    side, tree = side or DEFAULT_SIDE, Tree.read(path if path.is_dir() else path.parent)
-    listings = by_tables(tree, None if path.is_dir() else path) or by_folders(tree)
+    if not path.is_dir() and (arrays := pixel_table(path)):
+        return from_arrays(dict(zip("xy", arrays.values(), strict=True)), path, side, group)
+    tree, masks = Tree.read(path if path.is_dir() else path.parent).without_masks()
+    if path.is_dir() and not tree.all_images():
+        tables = [own for file in tables_in(tree) if (own := pixel_table(file))]
+        if names := {name for own in tables for name in own}:
+            joined = {name: np.concatenate([own[name] for own in tables if name in own]) for name in sorted(names)}
+            return from_arrays(joined, path, side, group)
+    if masks:
+        say(f"Left out {counted(len(masks), 'mask')}, such as {masks[0]}.")
+    listings = by_tables(tree, None if path.is_dir() else path, group) or _by_folders(tree)
+    if group and not all(listing.groups for listing in listings.values()):
+        raise UserError(f"--group {group} needs a table with that column, for all the images of {path}.")
+    if read_bands(listings[TRAIN].files[0][1]) is not None:
+        return from_arrays(_bands(listings, group), path, side, group)
+    return _read(listings, path, side or DEFAULT_SIDE)
+
+
+def _by_folders(tree: Tree) -> dict[str, Listing]:
+    """If they give no classes either, a table that was passed over is the likelier fault."""
+    try:
+        listings = by_folders(tree)
+        if len({label for label, _ in listings[TRAIN].files}) > 1 or not tables_in(tree):
+            return listings
+    except UserError:
+        if not tables_in(tree) or len(tree.unwrapped().branches) > 1:
+            raise
+    raise UserError(f"{tables_in(tree)[0]} cannot be used: it needs a column that names the images, and one of labels.")
+
+
+def _bands(listings: dict[str, Listing], group: str | None) -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    for role, (_, files, groups) in listings.items():
+        first = read_bands(files[0][1])
+        require_memory(files[0][1].parent, len(files) * getattr(first, "nbytes", 0), "Use fewer images.")
+        images = [read_bands(file) for _, file in files]
+        if odd := [
+            file
+            for (_, file), own in zip(files, images, strict=True)
+            if own is None or own.shape != getattr(first, "shape", ())
+        ]:
+            raise UserError(f"Images of more than four channels must all have one shape, and {odd[0]} has another.")
+        arrays |= {f"x_{role}": np.array(images), f"y_{role}": np.array([label for label, _ in files])}
+        arrays |= {f"{group}_{role}": np.array(groups)} if group else {}
+    return arrays
+
+
+def _read(listings: dict[str, Listing], path: Path, side: int) -> Dataset:
     files = [file for listing in listings.values() for _, file in listing.files]
     require_memory(path, len(files) * side * side * 3, "Use a smaller --image-size, or fewer images.")
 
@@ -34,8 +81,8 @@ def load_folder(path: Path, side: int | None) -> Dataset:
             if extent:
                 deep[row] = extent
         parts = {
-            role: Labelled(origin, [label for label, _ in own], [contents[file] for _, file in own])
-            for role, (origin, own) in listings.items()
+            role: Labelled(origin, [label for label, _ in own], [contents[file] for _, file in own], groups)
+            for role, (origin, own, groups) in listings.items()
         }
         division, scale = divide(parts, path), None
         if deep:  # their one scale is known only now

@@ -1,44 +1,91 @@
 """Reading users' images, in the same way for training and for prediction."""
 
 import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from capsbench.data.pixels import Range, extent, scale_for, to_levels
+from capsbench.console import progress_bar
+from capsbench.data.pixels import Range, extent, notice_clipping, scale_for, to_levels
 from capsbench.errors import UserError
+from capsbench.limits import require_memory
 
+DEFAULT_SIDE = 32
+LIGHT = 224  # a level
 ORIENTATION = 0x0112  # an EXIF tag
 
 
 class Picture(NamedTuple):
-    image: Image.Image  # upright, as RGB, with transparency on white, and resized
+    image: Image.Image  # upright, as RGB, opaque, and resized
     size: tuple[int, int]  # its height and width before that
     content: bytes  # a hash of its pixels, equal for copies
     extent: Range | None  # of its values, if it has more than 8 bits
 
 
-def read_image(path: Path | Image.Image | np.ndarray, height: int, width: int, scale: Range | None = None) -> Picture:
+def read_image(
+    path: Path | BytesIO | Image.Image | np.ndarray, height: int, width: int, scale: Range | None = None
+) -> Picture:
     """An image of more than 8 bits is put on `scale`, or else on one of its own."""
     try:
-        image, deep = _decode(path) if isinstance(path, Path) else _taken(path)
+        image, deep = _decode(path) if isinstance(path, Path | BytesIO) else _taken(path)
         values = None if deep is None else extent(deep[..., : 3 if deep.shape[2] > 2 else 1], f"The image {path}")
         if deep is not None and values:
             image = _as_bytes(deep, scale or scale_for([values]), image)
         assert image
         image = ImageOps.exif_transpose(image)
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        image = _opaque(image.convert("RGBA"))
     except UserError:
         raise
     except (OSError, SyntaxError, ValueError, RuntimeError, IndexError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, too large, or no image"
-        raise UserError(f"Cannot read the image {path}: {cause}.") from error
+        raise UserError(
+            f"Cannot read {f'the image {path}' if isinstance(path, Path) else 'an image'}: {cause}."
+        ) from error
     content = hashlib.sha256(f"{image.size}{values}".encode() + image.tobytes()).digest()
     return Picture(image.resize((width, height), Image.Resampling.BILINEAR), image.size[::-1], content, values)
+
+
+def stack_pictures(splits: Sequence[Sequence[Any]], side: int | None) -> list[np.ndarray]:
+    """Pillow images, files or their bytes, as [N, H, W, C] for each split. If they differ in size, they are resized."""
+    pictures, ends = [picture for own in splits for picture in own], np.cumsum([len(own) for own in splits])[:-1]
+    kinds = {(own.size, own.mode) if isinstance(own, Image.Image) else None for own in pictures}
+    is_plain = len(kinds) == 1 and getattr(pictures[0], "mode", "") in ("L", "RGB", "I", "I;16", "F")
+    if is_plain and pictures[0].size == ((side, side) if side else pictures[0].size):
+        return np.split(np.stack(pictures), ends)
+    own_size = read_image(pictures[0], 1, 1).size
+    size = own_size if not side and max(own_size) <= 2 * DEFAULT_SIDE else (side or DEFAULT_SIDE,) * 2
+    require_memory("The data", 3 * len(pictures) * size[0] * size[1], "Use a smaller image_size, or fewer images.")
+    with progress_bar() as bar:
+        read = [read_image(picture, *size) for picture in bar.track(pictures, description="Reading images")]
+    if not side and size == own_size != (DEFAULT_SIDE,) * 2 and len({picture.size for picture in read}) > 1:
+        return stack_pictures(splits, DEFAULT_SIDE)
+    if deep := {number: picture.extent for number, picture in enumerate(read) if picture.extent}:
+        scale = scale_for([found for number, found in deep.items() if number < len(splits[0])] or deep.values())
+        notice_clipping(deep.values(), scale)
+        read = [read_image(pictures[n], *size, scale) if n in deep else picture for n, picture in enumerate(read)]
+    images, is_rgb = (
+        np.stack([np.asarray(picture.image) for picture in read]),
+        getattr(pictures[0], "mode", "") == "RGB",
+    )
+    return np.split(images[..., :1] if not is_rgb and (images == images[..., :1]).all() else images, ends)
+
+
+def read_bands(path: Path) -> np.ndarray | None:
+    """[H, W, C], for a TIFF file of more than four channels."""
+    if path.suffix.lower() in (".tif", ".tiff"):
+        from imagecodecs import tiff_decode
+
+        with suppress(RuntimeError, ValueError, IndexError, OSError):  # `read_image` names the fault
+            if (bands := tiff_decode(path.read_bytes())).ndim == 3 and min(bands.shape) > 4:
+                return np.moveaxis(bands, 0, 2) if bands.shape[0] < bands.shape[2] else bands
+    return None
 
 
 def as_tensor(image: Image.Image, colours: int = 3) -> Tensor:
@@ -48,11 +95,19 @@ def as_tensor(image: Image.Image, colours: int = 3) -> Tensor:
 
 
 def as_rgb(images: Tensor) -> Tensor:
-    """[..., C, H, W] to [..., 3, H, W], to be shown. Of a stereo pair, that is the left eye."""
+    """[..., C, H, W] to [..., 3, H, W], to be shown. With other than three channels, that is the first."""
     return images if images.shape[-3] == 3 else images[..., :1, :, :].repeat_interleave(3, dim=-3)
 
 
-def _decode(path: Path) -> tuple[Image.Image | None, np.ndarray | None]:
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white; but on black if all its ink is so light that white would hide it."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if image.getchannel("A").getextrema()[0] == 255 or np.asarray(on_white).min() < LIGHT:
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("RGB")
+
+
+def _decode(path: Path | BytesIO) -> tuple[Image.Image | None, np.ndarray | None]:
     """Pillow's image, and [H, W, C] if it is deep. Pillow would keep only the high byte of deep colour."""
     try:
         with Image.open(path) as image:
@@ -64,13 +119,14 @@ def _decode(path: Path) -> tuple[Image.Image | None, np.ndarray | None]:
                 return image.copy(), None
             known: Image.Image | None = image
     except UnidentifiedImageError:
-        if path.suffix.lower() not in (".tif", ".tiff"):
+        if isinstance(path, BytesIO) or path.suffix.lower() not in (".tif", ".tiff"):
             raise
         known = None
 
     from imagecodecs import png_decode, tiff_decode
 
-    deep = np.atleast_3d((png_decode if known and known.format == "PNG" else tiff_decode)(path.read_bytes()))
+    content = path.getvalue() if isinstance(path, BytesIO) else path.read_bytes()
+    deep = np.atleast_3d((png_decode if known and known.format == "PNG" else tiff_decode)(content))
     return known, np.moveaxis(deep, 0, 2) if deep.shape[2] > 4 else deep  # a TIFF may hold its channels apart
 
 

@@ -1,6 +1,6 @@
 """Reading classes and splits from the names of folders. A layout that can be read in two ways is refused."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from capsbench.console import counted, say
@@ -24,6 +24,16 @@ def by_folders(whole: Tree) -> dict[str, Listing]:
     if splits := [f for f in named if len(f.unwrapped().branches) > 1] or named * (len(named) == len(root.branches)):
         raise _two_ways(root, splits, "classes, or splits")
     return {TRAIN: Listing(f"{root.name}/", _classes(root))}
+
+
+def labelled_splits(whole: Tree, classes: Collection[str], taken: Collection[str]) -> dict[str, Listing]:
+    """Splits with class folders, beside those that tables label. `classes` are the tables'."""
+    found = {}
+    for folder in whole.unwrapped().branches:
+        role, inner = role_of(folder.name), folder.unwrapped()
+        if role in {TRAIN, VALIDATION, TEST} - {*taken} and {branch.name for branch in inner.branches} & {*classes}:
+            found[str(role)] = Listing(f"{inner.path.relative_to(whole.path)}/", _classes(inner))
+    return found
 
 
 def _splits_first(root: Tree, top: Path) -> dict[str, Listing]:

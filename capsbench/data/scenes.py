@@ -32,6 +32,14 @@ def draw_layout(
     return torch.stack([torch.stack(index, dim=1), *corner, between(0, 1) * flip, *jitter], dim=2)
 
 
+def balanced(order: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
+    """An order as long, in which each class comes equally often. A small class's images repeat in turn."""
+    classes = [order[labels[order] == label] for label in labels.unique()]
+    turns = torch.arange(-(-len(order) // len(classes)))
+    drawn = torch.stack([own[turns % len(own)] for own in classes], dim=1).flatten()[: len(order)]
+    return drawn[torch.randperm(len(drawn), generator=generator)]
+
+
 def compose(source: Split, layout: Tensor, size: tuple[int, int]) -> Split:
     """Scenes [N, objects, H, W, C], each object in a layer of its own, black beyond its image."""
     if source.is_capsules:

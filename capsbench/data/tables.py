@@ -1,22 +1,39 @@
-"""Labels in a CSV file beside the images, as Kaggle's sets come and as spreadsheets save them."""
+"""Labels in a table beside the images, as Kaggle and Hugging Face have them and as spreadsheets save them."""
 
 import csv
 import io
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mode
-
-import charset_normalizer
+from typing import NamedTuple
 
 from capsbench.console import counted, say
-from capsbench.data.roles import TEST, TRAIN, UNLABELLED, VALIDATION, role_of, words
+from capsbench.data.layouts import labelled_splits
+from capsbench.data.roles import (
+    LABEL_NAMES,
+    TEST,
+    TRAIN,
+    UNLABELLED,
+    VALIDATION,
+    label_rank,
+    point_out_groups,
+    role_of,
+    words,
+)
 from capsbench.data.tree import Listing, Tree, composed
-from capsbench.errors import UserError
+from capsbench.errors import UserError, unknown
 
-SUFFIXES = (".csv", ".tsv")
-LABEL_NAMES = ("label", "labels", "class", "category", "target", "species", "breed", "diagnosis", "dx", "y")
+SUFFIXES = (".csv", ".tsv", ".jsonl")
+
+
+class Row(NamedTuple):
+    role: str
+    label: str
+    file: Path
+    group: str | None
 
 
 class Finder:
@@ -42,8 +59,9 @@ class Finder:
 
 class LabelTable:
     def __init__(self, path: Path, finder: Finder) -> None:
-        self.path, self.finder, self.role = path, finder, role_of(path.stem)
-        rows = _rows(path)
+        self.path, self.finder, self.role = path, finder, role_of(path.stem) or finder.role(path)
+        text, self.is_unicode = _text(path)
+        rows = _json_rows(path, text) if path.suffix.lower() == ".jsonl" else _rows(path, text)
         self.columns = [list(column) for column in zip(*rows, strict=True)]
         # A column of row numbers or of classes can name some images too; theirs names the most.
         self.named = [
@@ -68,22 +86,23 @@ class LabelTable:
         self.columns = [column[has_header:] for column in self.columns]
 
     def restates_folders(self) -> bool:
-        """Whether one of its columns only says again what folder each image is in."""
+        """Whether its labels, or else any column, only say again what folder each image is in."""
         folders = [found[0].parent.name if (found := self.finder.find(text, self.role)) else "" for text in self.names]
         if len(set(folders)) < 2 or len(set(folders)) == len(folders) or all(map(role_of, folders)):
             return False
-        pairs = (set(zip(folders, column, strict=True)) for column in self.columns)
+        labels = [column for number, column in enumerate(self.columns) if self._rank(number)]
+        pairs = (set(zip(folders, column, strict=True)) for column in labels or self.columns)
         return any(len(own) == len(set(folders)) == len({label for _, label in own}) for own in pairs)
 
     @property
     def names(self) -> list[str]:
         return self.columns[self.file_column]
 
-    def entries(self) -> list[tuple[str, str, Path]]:
-        """Role, class and file; none if it has no labels."""
-        others = [
-            n for n, column in enumerate(self.columns) if n != self.file_column and any(column) and self.header[n]
-        ]
+    def rows(self, group: str | None) -> list[Row]:
+        """None if it has no labels."""
+        named = dict(zip(self.header, self.columns, strict=True))
+        others = [n for n, own in enumerate(self.columns) if n != self.file_column and any(own) and self.header[n]]
+        others = [n for n in others if self.header[n] != group]
         splits = [n for n in others if all(role_of(text) for text in self.columns[n]) and self._rank(n) is None][:1]
         is_unfilled = any(self._rank(n) and not any(column) for n, column in enumerate(self.columns))
         labels = (
@@ -91,23 +110,51 @@ class LabelTable:
             if is_unfilled and not any(map(self._rank, others))
             else self._labels([n for n in others if n not in splits])
         )
+        if group and labels and not all(named.get(group, [""])):
+            raise (
+                UserError(f"{self.path} gives some images no {group}.")
+                if group in named
+                else unknown("column", group, named)
+            )
+        if not group and not splits and self.role in (None, TRAIN):
+            point_out_groups({self.header[n]: self.columns[n] for n in others if self.columns[n] != labels})
+        self._check(set(labels))
         entries = []
         for row, (name, label) in enumerate(zip(self.names, labels, strict=False)):
             role = role_of(self.columns[splits[0]][row]) if splits else self.role
             if len(files := self.finder.find(name, role)) != 1:
                 cause = f"is both {files[0]} and {files[1]}" if files else f"is not in {self.finder.root}"
-                raise UserError(f"{self.path} names the image {name!r}, which {cause}.")
+                advice = "" if files else " A table has one line of headings, and then only lines for images."
+                advice = advice if self.is_unicode or name.isascii() else " Save it as UTF-8."
+                raise UserError(f"{self.path} names the image {name!r}, which {cause}.{advice}")
             role = role or self.finder.role(files[0]) or TRAIN
             if not label and role == TRAIN:
                 raise UserError(f"{self.path} gives {name!r} no label.")
             if label and role != UNLABELLED:
-                entries.append((role, label, files[0]))
+                entries.append(Row(role, label, files[0], named[group][row] if group else None))
         return entries
 
+    def _check(self, labels: set[str]) -> None:
+        tokens = {label: frozenset(re.findall(r"[^\s,;|/+\[\]'\"]+", label)) for label in sorted(labels)}
+        for label, own in ((label, own) for label, own in tokens.items() if len(own) > 1):
+            if (
+                own <= labels
+                or label[0] == "["
+                or any(other != label and label.split() != other.split() and tokens[other] == own for other in labels)
+            ):
+                raise UserError(
+                    f"{self.path} gives an image several labels, {label!r}, and each must have one. "
+                    "If that is one class, join its words with _."
+                )
+        foreign = [] if self.is_unicode else [label for label in tokens if not label.isascii()]
+        # Other encodings, read as the Western one, give runs of accents and signs.
+        if any(re.search(r"[\x80-\xbf×÷\u0100-\uffff]|[^\0-\x7f]{3}|\b[^\0-\x7f]+\b", label) for label in foreign):
+            raise UserError(f"{self.path} is not UTF-8, so its labels cannot be read. Save it as CSV UTF-8.")
+        if foreign:
+            say(f"{self.path.name} is not UTF-8. If {foreign[0]!r} is not what it says, save it as CSV UTF-8.")
+
     def _rank(self, column: int) -> tuple[int, int] | None:
-        """Of a header that says it holds labels: plainer ones come first."""
-        own = words(self.header[column])
-        return min(((len(own), LABEL_NAMES.index(word)) for word in own if word in LABEL_NAMES), default=None)
+        return label_rank(self.header[column])
 
     def _labels(self, candidates: list[int]) -> Sequence[str]:
         ranked = sorted((rank, n) for n in candidates if (rank := self._rank(n)))
@@ -123,9 +170,13 @@ class LabelTable:
         return []
 
 
-def by_tables(tree: Tree, only: Path | None = None) -> dict[str, Listing] | None:
-    """None if no table at the top of the folder adds to what its class folders say."""
-    files = [only] if only else [f for f in tree.all_others() if f.suffix.lower() in SUFFIXES and _is_near(f, tree)]
+def tables_in(tree: Tree) -> list[Path]:
+    return [file for file in tree.all_others() if file.suffix.lower() in SUFFIXES and _is_near(file, tree)]
+
+
+def by_tables(tree: Tree, only: Path | None, group: str | None) -> dict[str, Listing] | None:
+    """None if no table adds to what the class folders say."""
+    files = [only] if only else tables_in(tree)
     finder = Finder(tree) if files else None
     tables = [LabelTable(file, finder) for file in files if finder and (only or role_of(file.stem) != UNLABELLED)]
     tables = [table for table in tables if table.is_of_images and (only or "submission" not in words(table.path.stem))]
@@ -133,27 +184,39 @@ def by_tables(tree: Tree, only: Path | None = None) -> dict[str, Listing] | None
     meant = [file for file in files if only or (is_flat and role_of(file.stem) == TRAIN)]
     if meant and not tables and (only or all(role_of(folder.name) for folder in tree.unwrapped().branches)):
         raise UserError(f"No column of {meant[0]} names the images in {tree.path}.")
-    if not tables or (not only and all(table.restates_folders() for table in tables)):
+    if not tables or (not only and not group and all(table.restates_folders() for table in tables)):
         return None
-    labels: dict[Path, tuple[str, str, LabelTable]] = {}
+    found: dict[Path, tuple[Row, Path]] = {}
     for table in tables:
-        if not (entries := table.entries()):
+        if not (rows := table.rows(group)):
             say(f"{table.path.name} is not used: it has no labels.")
-        for role, label, file in entries:
-            if (earlier := labels.setdefault(file, (role, label, table)))[:2] != (role, label):
-                where = " and ".join(dict.fromkeys((str(earlier[2].path), str(table.path))))
-                raise UserError(f"In {where}, {file.name} is both {earlier[1]} ({earlier[0]}) and {label} ({role}).")
-    if not labels and not meant:
+        for row in rows:
+            if (earlier := found.setdefault(row.file, (row, table.path)))[0][:2] != row[:2]:
+                where, both = " and ".join(dict.fromkeys(map(str, (earlier[1], table.path)))), (earlier[0], row)
+                raise UserError(
+                    f"In {where}, {row.file.name} is both {' and '.join(f'{r.label} ({r.role})' for r in both)}."
+                )
+    if not found and not meant:
         return None
-    if unnamed := [file for file in tree.all_images() if file not in labels]:
-        say(f"Left out {counted(len(unnamed), 'image')} with no label, such as {unnamed[0]}.")
-    listings = {}
-    for role in (TRAIN, VALIDATION, TEST):
-        if own := [(labels[f][1], f) for f in tree.all_images() if f in labels and labels[f][0] == role]:
-            listings[role] = Listing(", ".join(dict.fromkeys(labels[file][2].path.name for _, file in own)), own)
+    listings = _listings(tree, found, group)
     if TRAIN not in listings:
         raise UserError(f"{tables[0].path} labels no training images.")
+    labelled = {file for listing in listings.values() for _, file in listing.files}
+    if unnamed := [file for file in tree.all_images() if file not in labelled]:
+        say(f"Left out {counted(len(unnamed), 'image')} with no label, such as {unnamed[0]}.")
     return listings
+
+
+def _listings(tree: Tree, found: dict[Path, tuple[Row, Path]], group: str | None) -> dict[str, Listing]:
+    """A split that no table labels may have class folders."""
+    listings, ordered = {}, [found[file] for file in tree.all_images() if file in found]
+    for role in (TRAIN, VALIDATION, TEST):
+        if own := [(row, table) for row, table in ordered if row.role == role]:
+            origin = ", ".join(dict.fromkeys(table.relative_to(tree.path).as_posix() for _, table in own))
+            groups = [str(row.group) for row, _ in own] if group else None
+            listings[role] = Listing(origin, [(row.label, row.file) for row, _ in own], groups)
+    listings |= labelled_splits(tree, {row.label for row, _ in ordered}, listings)
+    return {role: listings[role] for role in (TRAIN, VALIDATION, TEST) if role in listings}
 
 
 def _is_near(file: Path, tree: Tree) -> bool:
@@ -163,9 +226,26 @@ def _is_near(file: Path, tree: Tree) -> bool:
     )
 
 
-def _rows(path: Path) -> list[list[str]]:
-    decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    text = re.sub(r'^"?sep=.+\n', "", re.sub(r"\r\n?", "\n", composed(str(decoded or "")))).strip("\ufeff\n ")
+def _text(path: Path) -> tuple[str, bool]:
+    """And whether it was Unicode."""
+    content = path.read_bytes()
+    try:
+        return composed(content.decode(json.detect_encoding(content))), True
+    except UnicodeError:
+        return content.decode("cp1252", errors="replace"), False
+
+
+def _json_rows(path: Path, text: str) -> list[list[str]]:
+    try:
+        lines = [dict(json.loads(line)) for line in text.splitlines() if line.strip()]
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} does not hold one JSON object on each line: {error}.") from error
+    header = list(dict.fromkeys(name for line in lines for name in line))
+    return [header, *(["" if line.get(name) is None else str(line[name]) for name in header] for line in lines)]
+
+
+def _rows(path: Path, text: str) -> list[list[str]]:
+    text = re.sub(r'^"?sep=.+\n', "", re.sub(r"\r\n?", "\n", text)).strip("\ufeff\n ")
     lines = text.split("\n")[:100]
     delimiter = max(",;\t|", key=lambda mark: (sum(mark in line for line in lines), lines[0].count(mark)))
     try:

@@ -1,5 +1,6 @@
 """A folder's image files, without the clutter that systems and archives leave."""
 
+import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 from PIL import Image
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
+MASK = re.compile(r"(?i)[-_. ](mask|seg|segmentation|gt|anno|annotation)([-_ ]?\d+)?$")
+MASK_FOLDERS = ("masks", "mask", "segmentations")
 
 
 class Listing(NamedTuple):
@@ -14,6 +17,7 @@ class Listing(NamedTuple):
 
     origin: str
     files: list[tuple[str, Path]]  # each with its class
+    groups: list[str] | None = None
 
 
 class Tree(NamedTuple):
@@ -34,6 +38,18 @@ class Tree(NamedTuple):
             else:
                 (tree.images if entry.suffix.lower() in readable else tree.others).append(entry)
         return tree
+
+    def without_masks(self) -> tuple["Tree", list[Path]]:
+        """And the masks: `X_mask.png` beside `X.png`, and a folder `masks` beside `images`."""
+        stems, names = {file.stem for file in self.images}, {folder.name.lower() for folder in self.folders}
+        masks = [file for file in self.images if (twin := MASK.sub("", file.stem)) != file.stem and twin in stems]
+        folders: list[Tree] = []
+        for folder in self.folders:
+            is_masks = folder.name.lower() in MASK_FOLDERS and "images" in names
+            kept, own = (None, folder.all_images()) if is_masks else folder.without_masks()
+            folders, masks = folders + ([kept] if kept else []), masks + own
+        left_out = set(masks)
+        return self._replace(images=[file for file in self.images if file not in left_out], folders=folders), masks
 
     @property
     def name(self) -> str:

@@ -24,6 +24,13 @@ GROUPS = {
     "optimiser": "optimisers",
     "probe": "probes",
 }
+TORCHVISION = "torchvision:"  # starts the name of one of its data sets or models
+TORCHVISION_BACKBONE = """from capsbench.model.torchvision_backbone import TorchvisionBackbone
+
+
+class Chosen(TorchvisionBackbone):
+    model, weights = {!r}, {!r}
+"""
 
 
 class Extension(NamedTuple):
@@ -69,6 +76,8 @@ def find(kind: str, reference: str | Extension) -> Extension:
         if not (spec and spec.origin):
             raise UserError(f"The installed {noun(kind)} {reference!r} names a missing module, {module}.")
         return Extension(kind, reference, _read(kind, Path(spec.origin)))
+    if kind == "backbone" and (match := re.fullmatch(rf"{TORCHVISION}(\w+)(?::(\w+))?", reference)):
+        return Extension(kind, reference, TORCHVISION_BACKBONE.format(*match.groups()))
     if reference.lower().endswith(".py"):
         path = Path(reference).expanduser().resolve()
         return Extension(kind, path.stem, _read(kind, path), str(path))

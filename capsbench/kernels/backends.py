@@ -69,5 +69,5 @@ def notice_if_not_built() -> None:
     if FASTEST == TORCH and not multiprocessing.parent_process():
         say(
             "The native CPU kernels are not built, so PyTorch takes their place, at under half the speed. "
-            "They need GCC or Clang when capsbench is installed."
+            "Install a wheel, or install again with GCC or Clang present."
         )

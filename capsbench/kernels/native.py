@@ -2,6 +2,8 @@
 
 import ctypes
 import hashlib
+import sysconfig
+from contextlib import suppress
 from ctypes import c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -97,7 +99,11 @@ def libraries() -> dict[str, Library]:
     sources = b"".join(file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]")))
     version, widest = hashlib.sha256(sources).hexdigest()[:8], torch.backends.cpu.get_cpu_capability().lower()
     usable = INSTRUCTIONS[INSTRUCTIONS.index(widest) if widest in INSTRUCTIONS else -1 :]
-    return {f"native-{name}": Library(path) for name in usable for path in SOURCES.glob(f"{name}_{version}.*")}
+    found = {}
+    for name in usable:
+        with suppress(OSError):  # it is not built, or was built for another system
+            found[f"native-{name}"] = Library(SOURCES / f"{name}_{version}{sysconfig.get_config_var('EXT_SUFFIX')}")
+    return found
 
 
 def suits(u: Tensor, weight: Tensor) -> bool:

@@ -1,6 +1,8 @@
 """The base class of every backbone, and the size of what one gives."""
 
+import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
@@ -19,7 +21,8 @@ LARGEST_SIDE = 1024
 class Backbone(PicklesWithSource, nn.Module):
     """Turns images [B, colours, H, W] into features [B, C, h, w], from which the primary capsules are read.
 
-    A subclass is built as `Mine(colours, channels)`, with a keyword for each setting in `takes`.
+    A subclass is built as `Mine(colours, channels)`, with a keyword for each setting in `takes`. That may also
+    hold "sides", for the images' height and width.
     """
 
     takes: ClassVar[tuple[str, ...]] = ()
@@ -35,8 +38,15 @@ class PrimaryGrid(NamedTuple):
     width: int
 
 
-def build_backbone(settings: Settings, colours: int) -> Backbone:
-    return _build(*_recipe(settings), colours)
+def build_backbone(settings: Settings, colours: int, *sides: int) -> Backbone:
+    return _build(*_recipe(settings, sides), colours)
+
+
+def stem_stride(settings: Settings, sides: Sequence[int]) -> int:
+    """By size, it is the least that leaves no more features than images of 40 px have."""
+    if not (settings.takes("stride") and sides):
+        return 1
+    return settings.stride or max(1, min(math.ceil((max(sides) - 8) / 32), (min(sides) - 9) // 8))
 
 
 def primary_grid(settings: Settings, image: tuple[int, int, int]) -> PrimaryGrid:
@@ -45,11 +55,13 @@ def primary_grid(settings: Settings, image: tuple[int, int, int]) -> PrimaryGrid
             return min(_grid(*recipe, (image[0], side, side))) > 0
         return False
 
-    recipe = _recipe(settings)
+    recipe = _recipe(settings, image[1:])
     try:
         if min(grid := _grid(*recipe, image)) > 0:
             return grid
     except Exception as error:
+        if isinstance(error, UserError):
+            raise
         if not isinstance(error, RuntimeError) or fits(min(image[1:])) or not fits(LARGEST_SIDE):
             raise UserError(f"The {recipe[0].title} fails on images of {list(image)}: {describe(error)}") from error
     raise UserError(
@@ -59,10 +71,11 @@ def primary_grid(settings: Settings, image: tuple[int, int, int]) -> PrimaryGrid
     )
 
 
-def _recipe(settings: Settings) -> tuple[Extension, tuple[tuple[str, Any], ...]]:
+def _recipe(settings: Settings, sides: Sequence[int]) -> tuple[Extension, tuple[tuple[str, Any], ...]]:
     extension = settings.extension("backbone")
     names = ("channels", *load_class(extension, Backbone).takes)
-    return extension, tuple((name, getattr(settings, name)) for name in names)
+    values = dict(settings) | {"stride": stem_stride(settings, sides), "sides": tuple(sides) or (32, 32)}
+    return extension, tuple((name, values[name]) for name in names)
 
 
 def _build(extension: Extension, arguments: tuple[tuple[str, Any], ...], colours: int) -> Backbone:

@@ -1,6 +1,6 @@
 """Losses, each summed within an image and averaged over the batch.
 
-`labels` is [B], or [B, objects] for images that hold several classes.
+`labels` is [B], or [B, objects] for images that hold several classes, or one-hot rows [B, J].
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def margin_loss(presence: Tensor, labels: Tensor) -> Tensor:
 
 
 def spread_loss(presence: Tensor, labels: Tensor, margin: float | Tensor) -> Tensor:
-    true = presence.gather(1, labels.reshape(len(presence), -1))  # [B, objects]
+    true = presence.gather(1, _indices(presence, labels))  # [B, objects]
     shortfall = F.relu(margin - (true[:, :, None] - presence[:, None])).square().sum(1)
     return ((1 - _targets(presence, labels)) * shortfall).sum(1).mean()
 
@@ -39,7 +39,7 @@ def spread_loss(presence: Tensor, labels: Tensor, margin: float | Tensor) -> Ten
 def cross_entropy(presence: Tensor, labels: Tensor) -> Tensor:
     """Of the presences as shares of their sum."""
     log_shares = presence.clamp(min=torch.finfo(presence.dtype).tiny).log().log_softmax(1)
-    return -log_shares.gather(1, labels.reshape(len(presence), -1)).sum(1).mean()
+    return -log_shares.gather(1, _indices(presence, labels)).sum(1).mean()
 
 
 def reconstruction_loss(reconstruction: Tensor, images: Tensor) -> Tensor:
@@ -47,4 +47,11 @@ def reconstruction_loss(reconstruction: Tensor, images: Tensor) -> Tensor:
 
 
 def _targets(presence: Tensor, labels: Tensor) -> Tensor:
-    return torch.zeros_like(presence).scatter(1, labels.reshape(len(presence), -1), 1.0)
+    if labels.shape == presence.shape:
+        return labels.to(presence.dtype)
+    return torch.zeros_like(presence).scatter(1, _indices(presence, labels), 1.0)
+
+
+def _indices(presence: Tensor, labels: Tensor) -> Tensor:
+    """[B, objects]."""
+    return (labels.nonzero()[:, 1] if labels.shape == presence.shape else labels.long()).reshape(len(presence), -1)

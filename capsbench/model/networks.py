@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from capsbench.seeds import derive_seed
 from capsbench.settings.definition import Settings, network_settings
 
 NETWORK_SETTINGS = network_settings()
+N = TypeVar("N", bound=nn.Module)
 
 
 class Task(NamedTuple):
@@ -105,11 +106,21 @@ def network_class(settings: Settings) -> type[Network]:
 def build_network(settings: Settings, task: Task) -> Network:
     with seeded(settings, "network"):
         network = network_class(settings)(settings, task)
+    if isinstance(network, RoutedNetwork) and settings.scale_votes and settings.takes("scale_votes"):
+        # Couplings start at 1 / classes. With this, a pose starts as long, and grows as fast, as with ten classes.
+        network.router.vote_scale = task.classes / 10
     if settings.path == "tuned":
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d):  # and no other module: W has four axes too
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     return network
+
+
+def place(network: N, device: torch.device) -> N:
+    """Apple's MPS has given wrong gradients for channels-last weights."""
+    for parameter in network.parameters() if device.type == "mps" else ():
+        parameter.data = parameter.data.contiguous()
+    return network.to(device)
 
 
 def build_router(settings: Settings, shape: Shape) -> Router:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from capsbench.console import say
 from capsbench.errors import UserError, describe
-from capsbench.files import make_writable_folder, set_aside, write_atomically
+from capsbench.files import make_writable_folder, replace, set_aside, write_atomically
 from capsbench.records.schema import Couplings, D, Damaged, Document, ProbeResult, Record, parse
 
 DEFAULT_RESULTS_DIR = Path("results/runs")
@@ -94,7 +94,7 @@ class RunFolder:
         """If it is whole. Whatever a killed process left of this, the next call finishes or discards."""
         if RunFolder(self._draft).record.exists():
             for file in sorted(self._draft.iterdir(), key=lambda file: file.name == self.record.name):
-                file.replace(self.path / file.name)
+                replace(file, self.path / file.name)
             self._tidy()
         shutil.rmtree(self._draft, ignore_errors=True)
 
@@ -117,8 +117,9 @@ class RunFolder:
             return False
 
     def _tidy(self) -> None:
-        self.unfinished.unlink(missing_ok=True)
-        self.checkpoint.unlink(missing_ok=True)
+        for file in (self.unfinished, self.checkpoint):
+            with suppress(FileNotFoundError, PermissionError):  # on Windows, another process may be reading it
+                file.unlink()
 
 
 @cache

@@ -44,7 +44,7 @@ class RunIndex:
 
     def _learn_extent(self, record: Record) -> None:
         settings, data = record.settings, record.data
-        if data:
+        if data and not settings.folds:
             key, limit = (settings.data_hash, settings.validation), settings.test_limit
             scored_all = data.test_images and (limit is None or data.test_images < limit)
             before = self._extents[key].test_images if key in self._extents else None

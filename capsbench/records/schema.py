@@ -151,7 +151,7 @@ class Record(Document, Progress):
         share, counts = (metrics.commonest_prediction or 0, data.test_counts) if metrics and data else (0, [])
         if share == 1 or (share >= COLLAPSED_SHARE and max(counts) < COLLAPSED_SHARE * sum(counts)):
             which = "every test image" if share == 1 else f"{share:.1%} of the test images"
-            found[COLLAPSED] = f"The model has collapsed: it predicts one class for {which}."
+            found[COLLAPSED] = f"The model has collapsed: it predicts one class for {which}. {self._remedy}"
         for number, layer in enumerate(self.evidence.layers if self.evidence else [], 1):
             shares = {"saturated": layer.saturated, "dead": max(layer.dead, layer.dead_children)}
             for state, share in shares.items():
@@ -162,6 +162,20 @@ class Record(Document, Progress):
         if data and data.test_copies:
             found[LEAKED] = f"{data.test_copies:,} of the test images are copies of training images."
         return found
+
+    @property
+    def _remedy(self) -> str:
+        settings, data = self.settings, self.data
+        lacking = {
+            "--balance true": data and data.is_uneven and not settings.balance,
+            "--standardise dataset": settings.standardise == "none",
+            "--scale-votes true": data
+            and len(data.classes) < 10
+            and settings.takes("scale_votes")
+            and not settings.scale_votes,
+            f"--lr {settings.lr / 4:.1g}": True,
+        }
+        return f"Try {', '.join(flag for flag, helps in lacking.items() if helps)}, or more steps."
 
     def __repr__(self) -> str:
         outcome = f"test accuracy {self.metrics.test_accuracy:.2%}" if self.metrics else self.status

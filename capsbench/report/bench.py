@@ -9,6 +9,7 @@ LABELS = ["Size", "Router", "Path"]
 
 
 def bench_tables(bench: Bench, name: str) -> list[Table]:
+    title = name.replace("bench", "Benchmark").replace("-", " ")
     where = f"{bench.preset} network on {bench.environment.hardware.label}"
     notes = [
         f"Median of {counted(bench.rounds, 'interleaved round')}, the range, and the multiple of the floor: the "
@@ -28,9 +29,9 @@ def bench_tables(bench: Bench, name: str) -> list[Table]:
     costs = ["Step memory (MB)", "Router memory (MB)", "First step (s)", "Fused passes", "MFLOPs"]
     passes = ["B × I × K × J × D", "Pass", "Back end", "Forward and backward (ms)", "Against torch"]
     tables = [
-        Table(f"{name}-time", f"Benchmark, time: {where}", LABELS + times, _time_rows(bench), 3, notes),
-        Table(f"{name}-memory", f"Benchmark, memory and start-up: {where}", LABELS + costs, _cost_rows(bench), 3),
-        Table(f"{name}-passes", f"Benchmark, one pass alone: {where}", passes, _pass_rows(bench), 3),
+        Table(f"{name}-time", f"{title}, time: {where}", LABELS + times, _time_rows(bench), 3, notes),
+        Table(f"{name}-memory", f"{title}, memory and start-up: {where}", LABELS + costs, _cost_rows(bench), 3),
+        Table(f"{name}-passes", f"{title}, one pass alone: {where}", passes, _pass_rows(bench), 3),
     ]
     return tables if bench.passes else tables[:2]
 

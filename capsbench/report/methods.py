@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from capsbench.console import counted, listed
 from capsbench.records.tuning import RATIO
+from capsbench.report.verdicts import FOLDS_NOTE
 from capsbench.settings.definition import CHOICES, DECAY, DECAY_STEPS, WARM_UP
 from capsbench.settings.wording import assignments, typed
 from capsbench.verdicts.arms import Arm, group
@@ -32,6 +33,7 @@ def methods(study: JudgedStudy) -> list[str]:
         "Differences in test accuracy were paired by seed and judged by two-sided t-tests at the 5% level, with Holm's "
         "correction over the comparisons on each data set. Two were called equivalent if two one-sided tests, "
         f"corrected alike, placed their difference within {study.statement.margin:g} points.",
+        *([FOLDS_NOTE] if any(arm.settings.folds for arm in arms) else []),
         _environment(arms),
     ]
     return [" ".join(sentences), _every_setting(arms, plainest)]
@@ -67,6 +69,7 @@ def _data(arm: Arm) -> str:
     changes = {
         f"cropped to {settings.crop} px": settings.crop,
         f"shifted by up to {settings.shift} px": settings.shift,
+        "drawn equally often from each class": settings.balance,
         "mirrored at random": settings.flip,
         "varied in brightness and contrast": settings.jitter,
         STANDARDISED.get(settings.standardise, ""): settings.standardise in STANDARDISED,

@@ -19,6 +19,7 @@ MARKS = {
     RATE_SENSITIVE: "Rate-sensitive: a neighbouring learning rate moves validation accuracy by more than this.",
     PERHAPS_NEGLIGIBLE: "Perhaps negligible: the mean lies within the margin, but the true difference may not.",
 }
+FOLDS_NOTE = "Each seed tests on another fold, and the tests have Nadeau and Bengio's correction for shared images."
 STATUS_NOTES = {
     "planned": "These comparisons were declared with the study.",
     "other baseline": "The study did not plan this baseline, so these verdicts are exploratory.",
@@ -92,6 +93,7 @@ def _method_note(comparisons: Sequence[Comparison], margin: float) -> str:
         f"by seed. Equivalent and negligible: shown to lie within the margin of {margin:g} points. The intervals are "
         "uncorrected.",
         *([f"Holm's correction ran over this many comparisons: {'; '.join(families)}."] if families else []),
+        *([FOLDS_NOTE] if any(comparison.arm.settings.folds for comparison in comparisons) else []),
         *(note for mark, note in MARKS.items() if mark in marks),
     ]
     return " ".join(notes)

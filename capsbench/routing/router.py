@@ -89,6 +89,7 @@ class Router(PicklesWithSource, nn.Module):
     normalised_over: ClassVar[Literal["parents", "children"] | None] = "parents"  # where its couplings sum to 1
 
     training_progress: Tensor  # a scalar that rises from 0 to 1 during training, and is 1 outside it
+    vote_scale = 1.0
     _extras: Extras | None = None
 
     def __init__(self, shape: Shape, options: Options) -> None:
@@ -149,6 +150,8 @@ def votes_of(router: Router, votes_type: type[Votes], u: Tensor, activation: Ten
         raise UserError(f"The router takes [batch, {children}, {in_dim}], not {list(u.shape)}.")
     if votes_type is FusedVotes and (needs_plain_operators() or u.is_meta or not u.numel()):
         votes_type = Votes
+    if router.vote_scale != 1:
+        weight = weight * router.vote_scale
     if weight.shape[1] == SIDE < in_dim:
         weight = as_vector_weights(weight, in_dim)
     if weight.shape[0] < children:  # shared over positions

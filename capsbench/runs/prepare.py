@@ -4,6 +4,7 @@ from pathlib import Path
 
 from capsbench.console import say
 from capsbench.data.catalog import data_hash, load_dataset
+from capsbench.data.folds import fold_of
 from capsbench.data.splits import Splits, split
 from capsbench.data.summary import summary
 from capsbench.errors import UserError
@@ -17,7 +18,9 @@ from capsbench.training.loop import task_of
 
 def prepare(settings: Settings, data_dir: Path) -> Splits:
     """Load the data, and refuse settings that do not suit it."""
-    splits = split(load_dataset(settings, data_dir), settings.validation, settings.crop, settings.test_limit)
+    dataset = load_dataset(settings, data_dir)
+    dataset = fold_of(dataset, settings.folds, settings.seed) if settings.folds else dataset
+    splits = split(dataset, settings.validation, settings.crop, settings.test_limit)
     if settings.shift >= min(splits.size):
         raise UserError(f"shift cannot be {settings.shift}: it would move images out of their frame.")
     if splits.dataset.objects > 1 and settings.decoder == "unmasked":

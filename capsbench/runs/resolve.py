@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from capsbench.data.arrays import is_capsules_file
 from capsbench.errors import UserError, invalid
-from capsbench.extensions.finding import Extension, builtin, find, noun
+from capsbench.extensions.finding import TORCHVISION, Extension, builtin, find, noun
 from capsbench.extensions.loading import is_trusted, load_class
 from capsbench.model.backbone import Backbone
 from capsbench.model.losses import Loss
@@ -21,11 +21,11 @@ from capsbench.settings.names import FoundData, find_dataset
 from capsbench.settings.presets import preset_values
 from capsbench.training.optimiser import Optimiser
 
-IMAGE_SETTINGS = ("image_size", "shift", "flip", "jitter", "crop")
+IMAGE_SETTINGS = ("image_size", "stride", "shift", "flip", "jitter", "crop")
 # Each kind's base class, and the settings that mean something only if the one chosen takes them.
 PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "model": (Network, NETWORK_SETTINGS),
-    "backbone": (Backbone, ("padding",)),
+    "backbone": (Backbone, ("padding", "stride")),
     "optimiser": (Optimiser, ("weight_decay", "momentum")),
     "loss": (Loss, ()),
 }
@@ -57,6 +57,8 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
         reasons[OPTION + "weight_std"] = "in a stack, each layer's W is calibrated on the training images"
     if data.path is None:
         reasons["image_size"] = f"{data.name} has its own size"
+    if data.path is None or data.path.startswith(TORCHVISION):
+        reasons["group"] = f"{data.name} has no columns"
     if "router" in reasons:
         if preset["options"]:
             raise UserError(f"The {preset_name} preset is a recipe for routers, and {reasons['router']}.")

@@ -11,7 +11,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from capsbench.console import counted, say
-from capsbench.data.images import as_tensor, read_image
+from capsbench.data.arrays import as_bytes
+from capsbench.data.images import as_tensor, read_bands, read_image
 from capsbench.data.pixels import notice_clipping
 from capsbench.data.scenes import to_pixels
 from capsbench.errors import UserError
@@ -87,6 +88,9 @@ class TrainedModel(nn.Module):
         full = self.data.uncropped or (height, width)
         top, left = (full[0] - height) // 2, (full[1] - width) // 2
         scale = self.data.pixel_scale or (FORMAT_1_SCALE if self.record.format_version == 1 else None)
+        if colours not in (1, 3) and (bands := self._bands(given, colours)):
+            images = torch.cat([as_bytes(own[None], scale or _own_scale(own), full) for own in bands])
+            return to_pixels(images[:, top : top + height, left : left + width]).to(device)
         pictures = [read_image(self._readable(file), *full, scale) for file in given]
         if (deep := [picture.extent for picture in pictures if picture.extent]) and scale:
             notice_clipping(deep, scale)
@@ -127,7 +131,23 @@ class TrainedModel(nn.Module):
 
     def _is_one(self, shape: Sequence[int]) -> bool:
         """And not a batch. Three axes with one or three channels first are one image."""
-        return len(shape) == 2 or (len(shape) == 3 and not self.takes_capsules and bool({shape[0], shape[2]} & {1, 3}))
+        return len(shape) == 2 or (
+            len(shape) == 3 and not self.takes_capsules and bool({shape[0], shape[2]} & {1, 3, self.data.image[0]})
+        )
+
+    def _bands(self, given: Sequence[Any], colours: int) -> list[np.ndarray]:
+        """[H, W, colours] for each. None for ordinary pictures, which both eyes of a stereo pair may see."""
+        found = [read_bands(Path(own)) if isinstance(own, str | Path) else np.asarray(own) for own in given]
+        arrays = [
+            np.moveaxis(own, 0, 2) if own.shape[2] != colours else own
+            for own in found
+            if own is not None and own.ndim == 3
+        ]
+        if [own.shape[2] for own in arrays] == [colours] * len(given):
+            return arrays
+        if colours > 2:
+            raise UserError(f"This model takes {colours} channels. Give it arrays or TIFF files that have as many.")
+        return []
 
     def _readable(self, given: Any) -> Path | Image.Image | np.ndarray:
         if isinstance(given, str | Path | Image.Image):
@@ -148,6 +168,10 @@ class TrainedModel(nn.Module):
             if least < -SLACK or most > 1 + SLACK:
                 message = "The model takes pixels in [0, 1], and normalises them itself. These lie well outside that."
                 warnings.warn(message, stacklevel=4)
+
+
+def _own_scale(pixels: np.ndarray) -> tuple[float, float]:
+    return (0, 1) if pixels.dtype.kind == "f" and pixels.max() <= 1 else (0, 255)
 
 
 def load(run: str | Path, results_dir: str | Path = DEFAULT_RESULTS_DIR, *, trust_source: bool = False) -> TrainedModel:

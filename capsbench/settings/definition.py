@@ -12,7 +12,7 @@ from capsbench.extensions.fingerprint import fingerprint
 # Raise this when a change to the code changes what the same settings compute.
 PROTOCOL_VERSION = 1
 TUNING_SEED = 1_000_003  # kept for choosing learning rates; no table of test accuracy shows it
-LABELS = {"preset", "dataset", "data_path", "router_path", "paths"}  # they name things and shape no number
+LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group"}  # they shape no number but by the data
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
 POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
 WARM_UP = 0.05  # of the steps, under the cosine schedule
@@ -37,7 +37,9 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     router: str = Field("dynamic", description="A router's name, or its .py file.")
-    dataset: str = Field("mnist", description="A data set's name or .py file, a folder of images, or an .npz file.")
+    dataset: str = Field(
+        "mnist", description="A data set's name or .py file, your own folder or file, or torchvision:NAME."
+    )
     preset: Literal["quick", "small", "standard", "paper", "matrix", "matrix-small"] = Field(
         "standard", description="The recipe that the other settings start from."
     )
@@ -60,7 +62,9 @@ class Settings(BaseModel):
     path: Literal["tuned", "plain"] = Field("tuned", description="The fast code, or the eager reference.")
 
     model: str = Field("capsnet", description="The whole network: a name, or a .py file.")
-    backbone: str = Field("conv", description="What lies under the primary capsules: a name, or a .py file.")
+    backbone: str = Field(
+        "conv", description="What lies under the primary capsules: a name, a .py file or torchvision:NAME."
+    )
     channels: int = Field(256, ge=4, le=4096, description="Width of the backbone.")
     types: int = Field(32, ge=1, le=4096, description="Primary capsules at each position.")
     capsule_layers: int = Field(1, ge=1, le=8, description="Routed layers. All but the last are convolutional.")
@@ -68,6 +72,10 @@ class Settings(BaseModel):
         None, ge=1, le=4096, description="Capsules at each position of those. By default types."
     )
     padding: Literal["valid", "same"] = Field("valid", description="Padding of the two 9x9 convolutions.")
+    stride: int | None = Field(
+        1, ge=1, le=64, description="Of the first convolution. For your own images, by their size."
+    )
+    scale_votes: bool = Field(False, description="Scale the votes by classes / 10. On for your own data.")
     primary_divisor: float = Field(1.0, gt=0, description="Divides the primary convolution's output.")
     init: Literal["default", "truncated"] = Field("default", description="PyTorch's, or the paper's.")
 
@@ -78,6 +86,9 @@ class Settings(BaseModel):
     crop: Side | None = Field(None, description="Train and test on crops of this side, in pixels.")
     standardise: Literal["none", "dataset", "image"] = Field("none", description="Of the encoder's input.")
     validation: bool = Field(True, description="Hold out a fixed tenth of the training set.")
+    balance: bool = Field(False, description="Draw each class equally often in training.")
+    group: str | None = Field(None, description="A column, such as a patient's id, whose values no split may part.")
+    folds: int | None = Field(None, ge=2, le=100, description="Cross-validate. Each seed tests on another fold.")
     test_limit: Count | None = Field(None, description="Score only this many test images, a fixed choice.")
 
     options: dict[str, Option] = {}  # the router's own, where they differ from its defaults

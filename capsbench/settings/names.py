@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capsbench.errors import UserError
-from capsbench.extensions.finding import Extension, builtin, find
+from capsbench.extensions.finding import TORCHVISION, Extension, builtin, find
 
 BASELINE = "none"  # unless a report is told otherwise
 
@@ -29,6 +29,8 @@ def controls() -> list[str]:
 
 def find_dataset(reference: str | Extension) -> FoundData:
     """A name wins over a path: `./mnist` is the folder. A path's name is never a built-in one."""
+    if isinstance(reference, str) and reference.startswith(TORCHVISION):
+        return FoundData(reference, None, reference)
     try:
         found = find("dataset", reference)
         return FoundData(found.name + ".py" * (found.path is not None), found)

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from capsbench.errors import UserError
-from capsbench.extensions.finding import Extension
+from capsbench.extensions.finding import Extension, builtin
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, Settings
 
 SMALL_PRESETS = ("quick", "small")
@@ -38,6 +38,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
 # For data that is capsules already, the presets differ only in length.
 _CAPSULES: dict[str, Any] = {"model": "routed", "lr": 0.02, "epochs": None, "shift": 0, "standardise": "dataset"}
 _CAPSULE_STEPS = {"quick": 600, "small": 3000, "standard": 3000}
+# Those three presets were made for ten classes of small images on black. Other data saturates the squash without these.
+_OWN_DATA: dict[str, dict[str, Any]] = {
+    "images": {"scale_votes": True, "standardise": "dataset", "stride": None},
+    "capsules": {"scale_votes": True},
+}
 
 _DEFAULTS: dict[str, Any] = {name: field.default for name, field in CHOICES.items()} | {"options": {}}
 _NOT_PROTOCOL = {"router", "dataset", "preset", "seed"}
@@ -45,7 +50,9 @@ _NOT_PROTOCOL = {"router", "dataset", "preset", "seed"}
 
 def preset_values(preset: str, dataset: Extension | None, input: str = "images") -> dict[str, Any]:
     """A data set has defaults of its own, and may depart from a preset."""
-    defaults = dataset.declared("defaults", {}) if dataset else {}
+    is_own = not dataset or bool(dataset.path) or dataset.name not in builtin("dataset")
+    defaults = _OWN_DATA[input] if is_own and preset in _CAPSULE_STEPS else {}
+    defaults = defaults | (dataset.declared("defaults", {}) if dataset else {})
     departing = dataset.declared("presets", {}) if dataset else {}
     if input == "images":
         return _DEFAULTS | defaults | _PRESETS[preset] | departing.get(preset, {})
@@ -86,6 +93,8 @@ class Extent(NamedTuple):
 
 def simplest(settings: Settings, extent: Extent) -> Settings:
     """The same run, as near to its preset as it can be put: limits that the data never reaches are dropped."""
+    if settings.folds:  # whose extents differ from seed to seed
+        return settings
     preset, changes = preset_of(settings), dict[str, Any]()
     if settings.batch_size >= extent.train_images:
         changes["batch_size"] = max(preset["batch_size"], extent.train_images)

@@ -103,7 +103,9 @@ def declare(
         written.pop("version", None)  # it is no longer that suite
     if "baseline" in given:
         written.pop("comparisons", None)
-    grids = [_checked(main | grid | overrides, overrides) for grid in grids]
+    if not reference:
+        grids = [{name: values for name, values in main.items() if name != "seed"}]
+    grids = [_checked(main | _every_fold(grid | overrides), overrides) for grid in grids]
     if (cells := sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_CELLS:
         raise UserError(f"The study has {cells:,} cells, and the limit is {MAX_CELLS:,}.")
     is_altered = bool(axes) and not given.keys() & {"baseline", "comparisons"}
@@ -138,6 +140,10 @@ def _overrides(axes: Grid, seeds: object, tune: bool | None, tune_on: Choices | 
     overrides = axes | ({} if seeds is None else {"seed": _seed_range(seeds)})
     overrides |= {TUNE: [True], TUNE_ON: [tune_on]} if tune_on else {}
     return overrides | ({} if tune is None else {TUNE: [tune]})
+
+
+def _every_fold(grid: Grid) -> Grid:
+    return ({"seed": range(max(grid["folds"]))} if "folds" in grid else {}) | grid
 
 
 def _checked(grid: Grid, overrides: Grid) -> Grid:

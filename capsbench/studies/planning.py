@@ -32,7 +32,7 @@ OVERHEAD = 1.2  # evaluation and saving, on top of the steps
 CALL_SECONDS = 0.004  # of any step, however small
 SHARE_OF_MATMUL_RATE = {"cpu": 0.6}  # that a step reaches; elsewhere a tenth
 NETWORK = {"model", "backbone", "channels", "types", "capsule_layers", "hidden_types", "padding", "sources"}
-NETWORK |= {"data_hash", "crop"}
+NETWORK |= {"data_hash", "crop", "stride"}
 SPEED = NETWORK | {"router", "router_source", "options", "path"}
 
 
@@ -68,7 +68,7 @@ def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
     unavailable = set()
 
     def attached(settings: Settings) -> Settings:
-        key = settings.extension("dataset"), settings.data_path, settings.image_size
+        key = settings.extension("dataset"), settings.data_path, settings.image_size, settings.group
         if key not in hashes:
             if obstacle := _obstacle(settings, data_dir, fetch):
                 say(obstacle)

@@ -5,6 +5,7 @@ is replaced, so it cannot take the next run down with it.
 """
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from types import ModuleType
+from typing import Any
 
 import torch
 from filelock import Timeout
@@ -76,10 +78,13 @@ class Worker:
     def __init__(self, runtime: Runtime, threads: int) -> None:
         self.runtime, self.threads = runtime, threads
         self.pool: ProcessPoolExecutor | None = None
+        self.line: Any = None  # closing it asks for a stop, where a signal would end the process at once on Windows
 
     def submit(self, settings: Settings, deadline: float | None) -> Future[str]:
         context = multiprocessing.get_context("spawn")
-        self.pool = self.pool or ProcessPoolExecutor(1, context, _start_worker, (self.threads,))
+        if self.pool is None:
+            listener, self.line = context.Pipe(duplex=False)
+            self.pool = ProcessPoolExecutor(1, context, _start_worker, (self.threads, listener))
         script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:  # a worker would otherwise run the user's script again, and its sweep with it
             return self.pool.submit(attempt, settings, self.runtime, deadline)
@@ -133,9 +138,8 @@ def run_in_workers(runs: Sequence[Settings], workers: Sequence[Worker], stop: St
             while idle and queue and not stop.requested:
                 worker, settings = idle.pop(0), queue.popleft()
                 active[worker.submit(settings, stop.deadline)] = worker, settings
-            if stop.signal_number:
-                for child in _processes(workers):
-                    child.terminate()  # it saves a checkpoint first
+            for worker, _ in active.values() if stop.signal_number else ():
+                worker.line.close()  # it saves a checkpoint first
             for future in wait(active, timeout=1, return_when=FIRST_COMPLETED).done:
                 worker, settings = active.pop(future)
                 outcome = _outcome(future, worker, settings, stop)
@@ -186,13 +190,16 @@ def _outcome(future: Future[str], worker: Worker, settings: Settings, stop: Stop
     return outcome
 
 
-def _start_worker(threads: int) -> None:
-    def end_with_parent() -> None:
+def _start_worker(threads: int, line: Any) -> None:
+    def listen() -> None:
         parent = multiprocessing.parent_process()
         assert parent
+        multiprocessing.connection.wait([line, parent.sentinel])
+        if parent.is_alive():
+            signal.raise_signal(signal.SIGTERM)
         parent.join()
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=listen, daemon=True).start()
     torch.set_num_threads(threads)

@@ -8,10 +8,12 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from capsbench.errors import UserError, describe
 
@@ -99,6 +101,23 @@ def configured(device: torch.device, deterministic: bool = False, threads: int |
         if device.type != "cpu":
             change(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, deterministic)
         yield
+
+
+def require_gradients_of_cpu(network: nn.Module, images: Tensor) -> None:
+    """For a device whose kernels have been wrong in silence. `network` is on it, and is left as it was."""
+
+    def gradients(own: nn.Module) -> list[Tensor]:
+        parameters = list(own.eval().parameters())
+        pose, presence = own(images.to(parameters[0].device))
+        found = torch.autograd.grad(pose.sin().sum() + presence.square().sum(), parameters, materialize_grads=True)
+        return [gradient.cpu() for gradient in found]
+
+    with torch.random.fork_rng(devices=[]):
+        ours, expected = gradients(deepcopy(network)), gradients(deepcopy(network).cpu())
+    floor = 1e-4 * max(gradient.norm().item() for gradient in expected)
+    for (name, _), found, right in zip(network.named_parameters(), ours, expected, strict=True):
+        if not (found - right).norm() <= 0.05 * right.norm() + floor:
+            raise UserError(f"This device's gradient for {name} is not the CPU's. Use --device cpu.")
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from capsbench.data.scenes import draw_layout, overlay, to_pixels
+from capsbench.data.scenes import as_scenes, balanced, draw_layout, overlay, to_pixels
 from capsbench.data.splits import Splits
-from capsbench.model.networks import Task, build_network
+from capsbench.model.networks import Task, build_network, place
 from capsbench.routing.calibration import calibrate
 from capsbench.seeds import derive_seed, stream
 from capsbench.settings.definition import Settings
-from capsbench.training.device import seed_device
+from capsbench.training.device import require_gradients_of_cpu, seed_device
 from capsbench.training.evaluation import Evaluator
 from capsbench.training.measuring import synchronize
 from capsbench.training.progress import Curve, Epoch, Matched, Progress
@@ -56,7 +56,11 @@ class Training:
                 buffer.copy_(value.view_as(buffer))
         if self.network.is_calibrated(settings.capsule_layers):
             calibrate(self.network, overlay(to_pixels(splits.training_scenes(CALIBRATION_IMAGES).images)))
-        self.network.to(device)
+        place(self.network, device)
+        if device.type == "mps":
+            require_gradients_of_cpu(
+                self.network, overlay(to_pixels(splits.training_scenes(CALIBRATION_IMAGES).images))
+            )
         seed_device(device, derive_seed(settings.seed, "dropout"))
 
         self._layouts = self._epoch_layouts(0)
@@ -119,6 +123,7 @@ class Training:
         settings, splits, schedule = self.settings, self.splits, self.schedule
         generator = stream(settings.seed, "epoch", epoch)
         order = torch.randperm(len(splits.train.labels), generator=generator)
+        order = balanced(order, as_scenes(splits.train).labels[:, 0], generator) if settings.balance else order
         order = order.repeat(2)[: schedule.epoch_steps * schedule.batch]
         objects = splits.dataset.objects
         layout = draw_layout(splits.train, order, splits.size, objects, generator, settings.shift, settings.flip)

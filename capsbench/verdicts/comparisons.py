@@ -87,7 +87,8 @@ def judged(
     for places in group(range(len(found)), lambda place: family_of(found[place])).values():
         family = [found[place] for place in places]
         resolution = 1 / (images or max(comparison.arm.test_images for comparison in family))
-        verdicts = judge([comparison.differences for comparison in family], resolution, margin / 100)
+        folds = [comparison.arm.settings.folds or comparison.control.settings.folds for comparison in family]
+        verdicts = judge([comparison.differences for comparison in family], resolution, margin / 100, folds)
         for place, own, verdict in zip(places, family, verdicts, strict=True):
             marks = (*own.marks, *_marks(own, verdict, margin / 100))
             found[place] = own._replace(verdict=verdict, family=len(family), marks=marks)

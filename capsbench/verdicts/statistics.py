@@ -26,21 +26,29 @@ class Verdict(NamedTuple):
         return self.word in (BETTER, WORSE, NEGLIGIBLE)
 
 
-def judge(family: Sequence[Sequence[float]], resolution: float, margin: float) -> list[Verdict | None]:
-    """A verdict for each list of paired differences. One with too few has none, and still counts in the correction."""
+def judge(
+    family: Sequence[Sequence[float]], resolution: float, margin: float, folds: Sequence[int | None] = ()
+) -> list[Verdict | None]:
+    """A verdict for each list of paired differences. One with too few has none, and still counts in the correction.
+
+    Folds share training images, so the variance of their mean gains a term (Nadeau and Bengio 2003).
+    """
     pairs = np.array([len(differences) for differences in family])
     means, spreads = np.array([_moments(differences, resolution) for differences in family]).T
+    shared = np.array([1 / (count - 1) if count else 0 for count in folds or [None] * len(family)])
+    spreads = spreads * np.sqrt(1 + pairs * shared)
     p_different, p_equivalent = p_values(means, spreads, pairs, margin)
     verdicts: list[Verdict | None] = []
-    for n, mean, spread, p, word in zip(
-        pairs, means, spreads, p_different, words(means, p_different, p_equivalent), strict=True
+    for n, mean, spread, p, word, has_folds in zip(
+        pairs, means, spreads, p_different, words(means, p_different, p_equivalent), shared, strict=True
     ):
         if n < LEAST_PAIRS:
             verdicts.append(None)
             continue
         error, strictest = spread / math.sqrt(n), ALPHA / len(family)
         reach, detectable = _critical(n - 1, ALPHA) * error, _detectable_t(n - 1, strictest) * error
-        needed = max(n + 1, _seeds_to_decide(mean, spread, margin, strictest)) if word == UNDECIDED else None
+        seeds_help = word == UNDECIDED and not has_folds
+        needed = max(n + 1, _seeds_to_decide(mean, spread, margin, strictest)) if seeds_help else None
         interval = float(mean - reach), float(mean + reach)
         verdicts.append(Verdict(str(word), float(mean), interval, float(p), detectable, needed and int(needed)))
     return verdicts

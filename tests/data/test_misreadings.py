@@ -181,6 +181,7 @@ def test_fault_28_a_collapsed_model_is_named_and_uneven_classes_get_balanced_acc
     labels = torch.tensor([0] * 45 + [1] * 5)
     np.savez("set.npz", x_train=np.zeros((50, 20, 20)), y_train=labels, x_test=np.ones((50, 20, 20)), y_test=labels)
     result = cli("run", *tiny(dataset="set.npz", test_limit=None, max_steps=40, model="cnn"), "--no-mlflow")
+    assert "Try --balance true, --lr 0.0008, or more steps." in " ".join(result.err.split())
     assert "has collapsed" in result.err and "test accuracy 90.00%, balanced 50.00%" in result.out
     (row,) = json.loads(cli("report", "--format", "json").out)["tables"][0]["rows"]
     assert row[1]["text"] == "90.00 (n=1), balanced 50.00, 1 collapsed"

@@ -54,6 +54,18 @@ def test_smallnorb_validates_on_whole_toys_and_keeps_novel_views_out_of_training
         assert [shown(split, band) for split in splits] == [familiar, familiar, familiar, novel]
 
 
+def test_fault_38_smallnorb_is_found_unzipped_and_is_the_same_data(norb, monkeypatch):
+    zipped = train(dataset="smallnorb")
+    Path("plain/norb").mkdir(parents=True)
+    for name in smallnorb.CHECKSUMS:
+        content = gzip.decompress(Path(f"no-mirror/smallNORB/smallnorb-{name}.mat.gz").read_bytes())
+        Path(f"plain/norb/smallnorb-{name}.mat").write_bytes(content)
+        monkeypatch.setitem(smallnorb.UNZIPPED, name, hashlib.md5(content).hexdigest())
+    monkeypatch.setenv("CAPSBENCH_MIRROR", Path("absent").resolve().as_uri())
+    plain = train(dataset="smallnorb", data_dir="plain", results_dir="other")
+    assert (plain.run_id, plain.weights_sha256) == (zipped.run_id, zipped.weights_sha256)
+
+
 def test_matrix_capsules_run_on_stereo_pairs(norb, cli):
     run = train(dataset="smallnorb-azimuth", preset="matrix-small", hidden_types=2)
     assert (run.data.image, run.data.test_images, run.matched.mark) == ((2, 32, 32), 15, 0.963)

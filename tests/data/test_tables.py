@@ -4,12 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from capsbench import UserError
 from capsbench.data.dataset import content_hash
 from capsbench.data.folders import load_folder
 
-from helpers import write_images
+from helpers import noise, write_images
 
 CLASSES = ("café", "thé, vert")
 ROWS = [(f"{number:03}", CLASSES[number % 2]) for number in range(10)]
@@ -89,3 +90,74 @@ def test_a_table_outranks_folders_that_are_no_classes_and_yields_to_those_that_a
 def test_what_is_wrong_with_a_table_is_named(header, line, rows, message):
     with pytest.raises(UserError, match=message):
         read(header, line, rows=rows)
+
+
+def relabelled(*names):
+    return [(name, names[number % len(names)]) for number, (name, _) in enumerate(ROWS)]
+
+
+@pytest.mark.parametrize("names", [("scab rust", "rust scab"), ("scab", "rust", "scab;rust"), ("['a', 'b']", "['c']")])
+def test_fault_34_several_labels_in_a_cell_are_refused_by_name(names):
+    with pytest.raises(UserError, match=r"several labels, .*(scab|'a')"):
+        read("id,label", '{},"{}"', rows=relabelled(*names))
+    assert read("id,label", "{},{}", rows=relabelled("red fox", "grey fox", "fox"))[0] == ("fox", "grey fox", "red fox")
+
+
+def test_fault_34_masks_are_left_out_with_a_notice(capsys):
+    for name in ("mask", "no_mask"):
+        write_images(f"own/{name}/images", 5), write_images(f"own/{name}/images", 5, "{}_mask.png")
+        write_images(f"own/{name}/masks", 5)
+    dataset = load_folder(Path("own"), 20)
+    assert len(dataset.train.labels) + len(dataset.test.labels) == 10 and "Left out 20 masks" in capsys.readouterr().err
+
+
+def test_fault_37_white_ink_on_a_clear_ground_reads_as_on_black_and_blank_images_are_refused():
+    for number in range(10):
+        ink = Image.fromarray(noise(number))
+        pictures = {
+            "opaque": ink,
+            "clear": Image.merge("LA", [Image.new("L", ink.size, 255), ink]),
+            "blank": Image.new("LA", ink.size),
+        }
+        for folder, picture in pictures.items():
+            Path(folder, "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            picture.save(f"{folder}/{'ab'[number % 2]}/{number}.png")
+    assert content_hash(load_folder(Path("clear"), 20).train) == content_hash(load_folder(Path("opaque"), 20).train)
+    with pytest.raises(UserError, match="all blank"):
+        load_folder(Path("blank"), 20)
+
+
+def test_fault_40_the_label_column_decides_and_a_table_that_cannot_serve_is_named():
+    lines = []
+    for site in ("site_a", "site_b"):
+        write_images(f"own/{site}", 6, f"{site}{{}}.png")
+        lines += [f"{site}{number}.png,{'xy'[number % 2]},{site}" for number in range(6)]
+    Path("own/labels.csv").write_text("\n".join(["filename,label,site", *lines]))
+    assert load_folder(Path("own"), 20).classes == ("x", "y")
+    write_images("one/images", 6)
+    rows = [f"{number}.png,{number % 2}" for number in range(6)]
+    spoilt = {
+        "'Total', .* only lines for images": ["file,label", *rows, "Total,3"],
+        "'name', .* one line of headings": ["image,class", "name,number", *rows],
+        "labels.csv cannot be used": ["file", *(row[:5] for row in rows)],
+    }
+    for cause, table in spoilt.items():
+        Path("one/labels.csv").write_text("\n".join(table))
+        with pytest.raises(UserError, match=cause):
+            load_folder(Path("one"), 20)
+
+
+@pytest.mark.parametrize("twin", ["CAT", "cat."])
+def test_fault_41_near_twins_are_named(capsys, twin):
+    read("id,label", "{},{}", rows=[*relabelled("cat", "dog")[:-1], ("009", twin)])
+    assert repr(twin) in (err := capsys.readouterr().err) and "'cat'" in err and "two classes" in err
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"), [("cp1251", "кошка пёс"), ("gbk", "猫 狗"), ("shift_jis", "ネコ 犬"), ("cp1251", "я ты")]
+)
+def test_fault_41_another_encoding_is_never_guessed(encoding, names):
+    rows = relabelled(*names.split())
+    assert read("id,label", "{},{}", rows=rows)[0] == tuple(sorted(names.split()))
+    with pytest.raises(UserError, match="Save it as CSV UTF-8"):
+        read("id,label", "{},{}", encoding, rows=rows)

@@ -108,3 +108,14 @@ def test_the_paper_preset_starts_as_the_released_code_does():
     torch.testing.assert_close(model.primary(features), capsbench.squash(conv / 32 + 0.1), atol=1e-4, rtol=1e-4)
     cifar = network(Task((3, 24, 24), 10), preset="paper", dataset="cifar10")
     assert cifar.router.shape.children == 12 * 12 * 64 and cifar.router.options.zero_logit and not cifar.decoder
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bool])
+def test_fault_31_one_hot_labels_give_the_formulas_value(dtype):
+    presence, labels = torch.rand(6, 10), torch.randint(10, (6,))
+    one_hot = torch.nn.functional.one_hot(labels, 10)
+    formula = (
+        (one_hot * (0.9 - presence).relu() ** 2 + 0.5 * (1 - one_hot) * (presence - 0.1).relu() ** 2).sum(1).mean()
+    )
+    torch.testing.assert_close(capsbench.margin_loss(presence, one_hot.to(dtype)), formula)
+    assert capsbench.spread_loss(presence, one_hot.to(dtype), 0.5) == capsbench.spread_loss(presence, labels, 0.5)

@@ -128,7 +128,7 @@ def test_a_job_with_two_gpus_gives_each_a_run():
     cells = [resolve(TINY | {"seed": seed, "test_limit": 20}) for seed in range(3)]
     cells = [cell.model_copy(update={"data_hash": data_hash(cell, Path())}) for cell in cells]
     first, second = share_out(cells, Runtime(RUNS, Path(), "cuda"), gpus=2, deadline=None)
-    assert (first.cells, second.cells, first.devices) == (cells[::2], cells[1:2], ["cuda:0", "cuda:1"])
+    assert (first.runs, second.runs, first.devices) == (cells[::2], cells[1:2], ["cuda:0", "cuda:1"])
     replace(first, devices=["cpu", "cpu"])()
     assert [(r.status, r.environment.hardware.shared) for r in records()] == [("done", True)] * 2
 

@@ -70,7 +70,7 @@ def visit_every_case():
     torch.cuda.is_available = torch.cuda.is_bf16_supported = lambda *_, **__: True
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch._subclasses.fake_tensor.init_gpu_context = nothing
-    fusions.runs_triton = nothing
+    fusions.runs_triton = torch.Tensor.backward = nothing
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)
     torch.__future__.set_overwrite_module_params_on_conversion(True)

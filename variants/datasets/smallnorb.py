@@ -24,6 +24,14 @@ CHECKSUMS = {
     "5x01235x9x18x6x2x96x96-testing-cat": "5aa791cd7e6016cf957ce9bdb93b8603",
     "5x01235x9x18x6x2x96x96-testing-info": "a9454f3864d7fd4bb3ea7fc3eb84924e",
 }
+UNZIPPED = {
+    "5x46789x9x18x6x2x96x96-training-dat": "8138a0902307b32dfa0025a36dfa45ec",
+    "5x46789x9x18x6x2x96x96-training-cat": "fd5120d3f770ad57ebe620eb61a0b633",
+    "5x46789x9x18x6x2x96x96-training-info": "19faee774120001fc7e17980d6960451",
+    "5x01235x9x18x6x2x96x96-testing-dat": "e9920b7f7b2869a8f1a12e945b2c166c",
+    "5x01235x9x18x6x2x96x96-testing-cat": "fd5120d3f770ad57ebe620eb61a0b633",
+    "5x01235x9x18x6x2x96x96-testing-info": "7c5b871cc69dcadec1bf6a18141f5edc",
+}
 
 
 class SmallNORB(DataSource):
@@ -34,8 +42,8 @@ class SmallNORB(DataSource):
     matched_accuracy: float | None = None
 
     def archives(self, data_dir: Path) -> list[Archive]:
-        files = {f"smallNORB/smallnorb-{name}.mat.gz": md5 for name, md5 in CHECKSUMS.items()}
-        return [Archive(file, {file: md5}, HOME) for file, md5 in files.items()]
+        files = {name: f"smallNORB/smallnorb-{name}.mat.gz" for name in CHECKSUMS}
+        return [Archive(file, {file: CHECKSUMS[name]}, HOME, UNZIPPED[name]) for name, file in files.items()]
 
     def load(self, data_dir: Path) -> Dataset:
         matrices = [read_matrix(archive.read(data_dir, archive.path)) for archive in self.archives(data_dir)]
@@ -62,7 +70,7 @@ class SmallNORB(DataSource):
 
 def read_matrix(packed: bytes) -> Tensor:
     """Little-endian int32: the type, the rank, and at least three sizes. Then the values."""
-    content = gzip.decompress(packed)
+    content = gzip.decompress(packed) if packed.startswith(b"\x1f\x8b") else packed
     magic, rank = np.frombuffer(content, "<i4", 2).tolist()
     if magic not in TYPES:
         raise UserError(f"A smallNORB file has the unknown type {magic:#x}.")

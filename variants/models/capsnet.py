@@ -27,6 +27,8 @@ class CapsNet(RoutedNetwork):
         "capsule_layers",
         "hidden_types",
         "padding",
+        "stride",
+        "scale_votes",
         "primary_divisor",
         "init",
         "recon_weight",
@@ -39,7 +41,7 @@ class CapsNet(RoutedNetwork):
         is_truncated = settings.init == "truncated"
 
         with seeded(settings, "encoder"):
-            self.stem = stem = build_backbone(settings, task.image[0])
+            self.stem = stem = build_backbone(settings, *task.image)
             kernel, padding, divisor = stem.primary_kernel, stem.primary_padding, settings.primary_divisor
             channels, *self.grid = primary_grid(settings, task.image)
             self.primary = PrimaryCapsules(channels, settings.types, kernel, padding, divisor, tuned)

@@ -15,13 +15,13 @@ from capsbench.settings.definition import Settings
 
 
 class MatchedCNN(Network):
-    takes = ("backbone", "channels", "types", "padding")
+    takes = ("backbone", "channels", "types", "padding", "stride")
 
     def __init__(self, settings: Settings, task: Task) -> None:
         super().__init__(settings, task)
         tuned, (inputs, hidden) = settings.path == "tuned", head_shape(settings, task)
         with seeded(settings, "encoder"):
-            self.stem = stem = build_backbone(settings, task.image[0])
+            self.stem = stem = build_backbone(settings, *task.image)
             channels = primary_grid(settings, task.image).channels
             self.primary = PrimaryConv(channels, settings.types, stem.primary_kernel, stem.primary_padding, 1.0, tuned)
         with seeded(settings, "head"):

@@ -9,7 +9,7 @@ from capsbench.settings.definition import Settings
 
 class RoutedLayer(RoutedNetwork):
     input = "capsules"
-    takes = ("router",)
+    takes = ("router", "scale_votes")
 
     def __init__(self, settings: Settings, task: Task) -> None:
         super().__init__(settings, task)

@@ -288,7 +288,7 @@ static void multiply_point(const void *job, int64_t point, void *scratch) {
     }
 }
 
-int capsbench_convolve(const Conv *c) {
+EXPORTED int capsbench_convolve(const Conv *c) {
     const int64_t image_tasks = c->channels / panel_width(c->channels) * divide_up(c->images, GROUP);
 #define RUN(work, tasks) run_tasks(work, c, tasks, c->threads, lay_out(NULL, c, NULL))
     if (c->d.maps)

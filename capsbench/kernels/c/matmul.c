@@ -95,6 +95,6 @@ static void multiply_part(const void *job, int64_t part, void *panel) {
     }
 }
 
-int capsbench_multiply(const Product *product) {
+EXPORTED int capsbench_multiply(const Product *product) {
     return run_tasks(multiply_part, product, product->parts, product->parts, DEPTH * PANEL * sizeof(float));
 }

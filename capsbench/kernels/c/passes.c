@@ -266,7 +266,7 @@ static void moments_forward(const void *pass, int64_t part, void *scratch) { rou
 static void moments_backward(const void *pass, int64_t part, void *scratch) { route_part(pass, part, scratch, 1, 1); }
 
 /* Backward if the pass has a `grad`. */
-int capsbench_route(const Pass *pass) {
+EXPORTED int capsbench_route(const Pass *pass) {
     Work *forward = pass->moments ? moments_forward : agree_forward;
     Work *backward = pass->moments ? moments_backward : agree_backward;
     Cache sizes;

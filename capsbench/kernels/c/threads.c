@@ -1,8 +1,12 @@
 #include "threads.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <pthread.h>
+#endif
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -35,12 +39,21 @@ static void *serve(void *argument) {
     return NULL;
 }
 
+#ifdef _WIN32
+static void CALLBACK serve_in_pool(PTP_CALLBACK_INSTANCE instance, void *queue, PTP_WORK work) { serve(queue); }
+#endif
+
 int run_tasks(Work *work, const void *job, int64_t tasks, int64_t threads, size_t scratch_bytes) {
     Queue queue = {work, job, tasks, scratch_bytes, 0};
 #ifdef _OPENMP
     /* These are PyTorch's own threads. New ones would have to share the cores with them while they spin. */
 #pragma omp parallel for schedule(static, 1) if (threads > 1)
     for (int64_t thread = 0; thread < threads; thread++) serve(&queue);
+#elif defined(_WIN32)
+    PTP_WORK helpers = CreateThreadpoolWork(serve_in_pool, &queue, NULL);
+    for (int64_t thread = 1; helpers && thread < threads; thread++) SubmitThreadpoolWork(helpers);
+    serve(&queue);
+    if (helpers) WaitForThreadpoolWorkCallbacks(helpers, FALSE), CloseThreadpoolWork(helpers);
 #else
     pthread_t helpers[threads];
     int64_t started = 0;

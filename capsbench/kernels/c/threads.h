@@ -4,6 +4,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED
+#endif
+
 typedef void Work(const void *job, int64_t task, void *scratch);
 
 /* Calls `work` for each task. Each thread takes the next one that is left, and has aligned scratch memory of its own.

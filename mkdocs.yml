@@ -1,0 +1,50 @@
+# `make docs` gathers the pages in build/docs as they lie in the repository, so that their links hold in both places.
+site_name: capsbench
+docs_dir: build/docs
+site_dir: build/site
+use_directory_urls: false
+exclude_docs: results/published/report/report.md
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+markdown_extensions: [pymdownx.superfences, pymdownx.highlight, tables, toc]
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: {show_source: false, show_root_heading: true, show_bases: false, separate_signature: true, show_signature_annotations: true, filters: ["!^_"], members_order: source, docstring_style: null}
+nav:
+  - README.md
+  - Results:
+      - docs/findings.md
+      - docs/leaderboard.md
+      - docs/results.md
+      - The full report: results/published/report/index.html
+  - Using it:
+      - docs/installing.md
+      - docs/commands.md
+      - docs/python.md
+      - docs/data.md
+      - docs/studies.md
+      - docs/report.md
+      - docs/pictures.md
+      - docs/probes.md
+      - docs/routers.md
+      - docs/extending.md
+      - docs/gpu.md
+      - docs/clusters.md
+  - Reference:
+      - docs/api.md
+      - docs/protocol.md
+      - docs/parts.md
+      - docs/depth.md
+      - docs/speed.md
+      - docs/records.md
+      - docs/architecture.md
+      - CHANGELOG.md
+      - CONTRIBUTING.md
