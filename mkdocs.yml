@@ -3,7 +3,7 @@ site_name: capsbench
 docs_dir: build/docs
 site_dir: build/site
 use_directory_urls: false
-exclude_docs: results/published/report/report.md
+not_in_nav: results/published/report/report.md
 theme:
   name: material
   font: false
@@ -17,7 +17,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_source: false, show_root_heading: true, show_bases: false, separate_signature: true, show_signature_annotations: true, filters: ["!^_"], members_order: source, docstring_style: null}
+          options: {heading_level: 3, show_source: false, show_root_heading: true, show_bases: false, separate_signature: true, show_signature_annotations: true, filters: ["!^_"], members_order: source, docstring_style: null}
 nav:
   - README.md
   - Results:

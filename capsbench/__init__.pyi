@@ -1,4 +1,6 @@
 from .api.evaluate import evaluate as evaluate
+from .api.pictures import explore as explore
+from .api.pictures import inspect as inspect
 from .api.results import compare as compare
 from .api.results import load_results as load_results
 from .api.sweep import sweep as sweep
@@ -28,6 +30,7 @@ from .routing.router import collecting_extras as collecting_extras
 from .routing.router import squash as squash
 from .routing.votes import Gaussians as Gaussians
 from .routing.votes import Votes as Votes
+from .runs.trained import TrainedModel as TrainedModel
 from .runs.trained import load as load
 from .settings.resources import Cluster as Cluster
 from .training.optimiser import Optimiser as Optimiser

@@ -112,6 +112,12 @@ def accuracy() -> str:
 
 
 @figure
+def leaderboard() -> str:
+    (table,) = report().leaderboards
+    return "\n\n".join([f"**{table.heading}**", report_table("leaderboard", "leaderboard"), *table.notes])
+
+
+@figure
 def verdicts() -> str:
     return verdicts_of(study("small").comparisons)
 

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import capsbench
-from capsbench.api.pictures import explore, inspect
 from capsbench.records import archive
 from capsbench.records.folders import PUBLISHED_DIR, RunFolder, read_runs
 from capsbench.records.schema import Document, ProbeResult, Record
@@ -39,12 +38,12 @@ def use_weights(folder: RunFolder, record: Record) -> None:
         capsbench.evaluate(folder.path, ATTACKS, strengths=EPSILONS, mlflow=False)
     if settings.seed or not settings.has_router or published.record.exists():
         return
-    explore([folder.path], folder.path.parent, folder.path / "explorer.html")
+    capsbench.explore([folder.path], folder.path.parent, folder.path / "explorer.html")
     published.path.mkdir(exist_ok=True)
     for file in filter(Path.exists, (folder.couplings, folder.picture)):
         shutil.copy(file, published.path)
     if (settings.preset, settings.dataset) in PICTURED and settings.router == "dynamic" and settings.has_decoder:
-        inspect(folder.path, out=published.path / "inspect")
+        capsbench.inspect(folder.path, out=published.path / "inspect")
 
 
 if __name__ == "__main__":

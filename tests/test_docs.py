@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import capsbench
 from capsbench.settings.study import declare
 
 from helpers import ROOT
@@ -19,6 +20,7 @@ WHOLE_PAGES = {
     "data.md": r"\['rectangle'\]",
     "python.md": "dynamic +-?0",
     "extending.md": "invert@",
+    "pictures.md": "explorer.html",
 }
 
 
@@ -41,7 +43,9 @@ def test_the_examples_run(page, expected):
     assert re.search(expected, out)
 
 
-@pytest.mark.parametrize("page", sorted({page.name for page in ROOT.glob("docs/*.md")} - WHOLE_PAGES.keys()))
+@pytest.mark.parametrize(
+    "page", sorted({page.name for page in ROOT.glob("docs/*.md")} - {*WHOLE_PAGES, "api.md", "installing.md"})
+)
 @pytest.mark.slow
 def test_each_other_page_opens_with_an_example_that_runs(cli, page):
     language, code = blocks(page)[0]
@@ -69,3 +73,14 @@ def test_the_architecture_lists_the_layers_that_the_linter_holds():
         flags=re.MULTILINE,
     )
     assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == layers[::-1]
+
+
+def test_the_reference_has_every_public_name_and_each_has_a_docstring():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
+    assert sorted(listed) == sorted(capsbench.__all__)
+    assert [name for name in listed if (getattr(capsbench, name).__doc__ or f"{name}(").startswith(f"{name}(")] == []
+
+
+def test_the_version_is_the_same_everywhere():
+    assert f"\nversion: {capsbench.__version__}\n" in (ROOT / "CITATION.cff").read_text()
+    assert re.findall(r"## (.*)", (ROOT / "CHANGELOG.md").read_text())[0] == capsbench.__version__

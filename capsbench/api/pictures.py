@@ -32,8 +32,8 @@ def inspect(
     run: str | Path,
     results_dir: str | Path = DEFAULT_RESULTS_DIR,
     *,
-    out: Path | None = None,
-    images: Sequence[int | Path] = (),
+    out: str | Path | None = None,
+    images: Sequence[int | str | Path] = (),
     classes: Sequence[str] = (),
     dimensions: Sequence[int] = (),
     mistakes: bool = False,
@@ -47,9 +47,10 @@ def inspect(
     `images` are files, or numbers among the run's test images. Without them, test images are chosen from `classes`.
     """
     (folder, record), found = find_model(run, Path(results_dir)), find_device(device)
+    images = [Path(image) if isinstance(image, str) else image for image in images]
     model, files = TrainedModel(folder, record, trust_source).to(found), [x for x in images if isinstance(x, Path)]
     _check_choice(model, images, classes, dimensions, mistakes)
-    out, figures = out or (Path("inspect") if run == EXAMPLE else folder.path / "inspect"), {}
+    out, figures = Path(out or ("inspect" if run == EXAMPLE else folder.path / "inspect")), {}
     with configured(found), house_style(for_slides=True):
         if files:
             shown = pictures.Shown(model.preprocess(files)[:, None], None)
@@ -77,15 +78,20 @@ def inspect(
 
 
 def explore(
-    runs: Sequence[str | Path],
-    results_dir: Path,
-    out: Path,
-    images: Sequence[Path] = (),
-    data_dir: Path | None = None,
+    runs: Sequence[str | Path] = (),
+    results_dir: str | Path = DEFAULT_RESULTS_DIR,
+    out: str | Path = "explorer.html",
+    *,
+    images: Sequence[str | Path] = (),
+    data_dir: str | Path | None = None,
     dataset: Path | None = None,
     trust_source: bool = False,
-) -> None:
-    """Writes the explorer as one page. Couplings that a run lacks are worked out from its weights, and stored."""
+) -> Path:
+    """Write the routing explorer as one page: of these runs, or of one seed of each.
+
+    Couplings that a run lacks are worked out from its weights, and stored. `images` take the test images' place.
+    """
+    results_dir, out = Path(results_dir), Path(out)
     if len(images) > MOST_OWN_IMAGES:
         raise UserError(f"The explorer takes at most {MOST_OWN_IMAGES} images, not {len(images):,}.")
 
@@ -111,6 +117,7 @@ def explore(
         raise UserError("No run has couplings to show.")
     make_writable_folder(out.parent)
     write_atomically(out, explorer_page(shown).encode())
+    return out
 
 
 def _first_seeds(results_dir: Path, needs_weights: bool) -> list[tuple[RunFolder, Record]]:
@@ -125,7 +132,7 @@ def _first_seeds(results_dir: Path, needs_weights: bool) -> list[tuple[RunFolder
 
 
 def _check_choice(
-    model: TrainedModel, images: Sequence[int | Path], classes: Sequence[str], dimensions: Sequence[int], mistakes: bool
+    model: TrainedModel, images: Sequence[object], classes: Sequence[str], dimensions: Sequence[int], mistakes: bool
 ) -> None:
     if images and (classes or mistakes):
         raise UserError("--image names the images, so it takes no --class or --mistakes.")

@@ -124,9 +124,7 @@ def inspect(
     """Draw reconstructions, poses, couplings and confusion, as PNG and PDF."""
     if not all(map(str.isdecimal, dimensions := flags.split_list(dimension, "--dimension"))):
         raise UserError(f"--dimension takes whole numbers from 0, not {','.join(dimensions)!r}.")
-    from capsbench.api.pictures import inspect
-
-    files = inspect(
+    files = capsbench.inspect(
         reference,
         results_dir,
         out=out,
@@ -153,9 +151,10 @@ def explore(
     trust_source: flags.TrustSource = False,
 ) -> None:
     """Write a web page that shows, pass by pass, where routers send each child."""
-    from capsbench.api.pictures import explore
-
-    images = list(map(Path, flags.split_list(image, "--image")))
-    explore(runs or (), results_dir, out, images, data_dir, dataset, trust_source)
-    print(out)
+    images = flags.split_list(image, "--image")
+    print(
+        capsbench.explore(
+            runs or (), results_dir, out, images=images, data_dir=data_dir, dataset=dataset, trust_source=trust_source
+        )
+    )
     flags.name_next(results_dir, *(["inspect", runs[0]] if runs else ["report"]))

@@ -65,6 +65,8 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """What a `DataSource` may load: the classes, the splits, and how scenes are made of them."""
+
     classes: tuple[str, ...]
     train: Split
     test: Split

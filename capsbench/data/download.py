@@ -31,6 +31,8 @@ NEARBY = 4  # levels of the data folder
 
 @dataclass(frozen=True)
 class Archive:
+    """A file that a data set needs: where it comes from, and how to verify it."""
+
     path: str  # under the data folder
     files: dict[str, str | None]  # what it unpacks to there, or else itself; each with its MD5 if one is published
     mirrors: Sequence[str]  # the URLs of folders that hold it

@@ -25,12 +25,14 @@ class Loss:
 
 
 def margin_loss(presence: Tensor, labels: Tensor) -> Tensor:
+    """Of Sabour et al. 2017. `presence` is [B, J], and `labels` are class numbers or one-hot rows."""
     target = _targets(presence, labels)
     missed, imagined = F.relu(0.9 - presence).square(), F.relu(presence - 0.1).square()
     return (target * missed + 0.5 * (1 - target) * imagined).sum(1).mean()
 
 
 def spread_loss(presence: Tensor, labels: Tensor, margin: float | Tensor) -> Tensor:
+    """Of Hinton et al. 2018: by how much each wrong class comes within `margin` of the true one, squared."""
     true = presence.gather(1, _indices(presence, labels))  # [B, objects]
     shortfall = F.relu(margin - (true[:, :, None] - presence[:, None])).square().sum(1)
     return ((1 - _targets(presence, labels)) * shortfall).sum(1).mean()

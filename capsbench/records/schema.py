@@ -106,6 +106,8 @@ class Couplings(Document):
 
 
 class Record(Document, Progress):
+    """All that is known about one run. Its accuracy is `metrics.test_accuracy`."""
+
     run_id: str = Field(pattern=r"^[\w-]+$")
     status: Literal["running", "failed", "diverged", "done"]
     error: str | None = None

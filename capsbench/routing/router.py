@@ -20,6 +20,8 @@ from capsbench.routing.votes import FusedVotes, Votes
 
 
 class Capsules(NamedTuple):
+    """What a router or a network gives: a pose and a presence for each parent."""
+
     pose: Tensor  # [B, J, D]
     presence: Tensor  # [B, J], in (0, 1)
 

@@ -18,6 +18,8 @@ EPSILON = 1e-6
 
 
 class Gaussians(NamedTuple):
+    """One for each parent, with a diagonal covariance. `Votes.moments` shares the children out among them."""
+
     mean: Tensor  # [B, J, D]
     variance: Tensor  # [B, J, D]
     log_weight: Tensor  # [B, J]

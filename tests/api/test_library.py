@@ -184,16 +184,3 @@ def test_a_script_with_no_main_guard_sends_its_class_to_workers():
     Path("script.py").write_text(script)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout.split() == ["once", "2"], done.stderr
-
-
-@pytest.mark.slow
-def test_the_example_notebook_reaches_a_verdict_and_a_plot(cli, monkeypatch):
-    import nbformat
-    from nbclient import execute
-
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    *_, verdicts, _, plot = cells = execute(nbformat.read(ROOT / "examples/new_router.ipynb", 4), timeout=900).cells
-    assert "Attract@" in (text := verdicts.outputs[-1].data["text/plain"]) and "no verdict" not in text
-    assert "image/png" in plot.outputs[-1].data and "Warning" not in str([cell.get("outputs") for cell in cells])
-    record = next(record for record in records() if record.settings.router == "Attract")
-    assert "identical" in cli("reproduce", record.run_id).out  # from the source that the record holds

@@ -76,9 +76,7 @@ def test_fault_39_any_number_of_channels_first_or_last(cli, channels):
     if channels > 4:
         for number, (image, label) in enumerate(zip(images, labels, strict=True)):
             Path(f"bands/{label}").mkdir(parents=True, exist_ok=True)
-            imagecodecs.imwrite(
-                f"bands/{label}/{number:02}.tif", image, extrasample=0, photometric="minisblack"
-            )
+            imagecodecs.imwrite(f"bands/{label}/{number:02}.tif", image, extrasample=0, photometric="minisblack")
         run = train(dataset="bands")
         assert run.data.image == (7, 24, 24) and cli("predict", run.run_id, "bands/0/00.tif").out
         assert (

@@ -255,7 +255,9 @@ def test_the_ui_links_open_on_their_columns_and_keep_them():
         for arrive in (partial(page.goto, link), page.reload, lambda: (name.click(), page.go_back())):
             arrive()
             name.wait_for(timeout=60_000)
-            assert all(is_in_view(page, *cell) for cell in [*cells, ("train_images", "."), ("device", "alone")])
+            assert [
+                cell for cell in [*cells, ("train_images", "."), ("device", "alone")] if not is_in_view(page, *cell)
+            ] == []
         assert page.locator(".ag-row[row-index='0']", has_text="attention").count()  # the newest
         name.click()
         page.get_by_role("tab", name="Model metrics").click()
