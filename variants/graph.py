@@ -1,7 +1,7 @@
 """Graph routing (Gu 2021). The children of one type are the nodes of a graph, whose edges fade with distance.
 
 For each parent, attention pools each graph: a child's score is mixed with its neighbours', and the softmax runs over
-the positions. Children on no grid make one graph without edges.
+the positions. Without a grid there are no edges, and with one child of each type this is no routing.
 
 c_j = softmax_i(sum_h A_ih V_hj . w_j), within each type        pose_j = squash(sum_i c_ij V_ij / J)
 """
@@ -28,9 +28,9 @@ class Graph(Router):
         self.register_buffer("adjacency", adjacency(shape, options.sigma) if shape.grid else None, persistent=False)
 
     def route(self, votes: Votes) -> Capsules:
-        scores = votes.dot(self.query)  # [B, I, J]
+        scores = votes.dot(self.query).unflatten(1, (-1, self.shape.types)).flatten(2)  # [B, positions, T J]
         if self.adjacency is not None:
-            scores = self.adjacency @ scores.unflatten(1, (-1, self.shape.types)).flatten(2)  # [B, positions, T J]
+            scores = self.adjacency @ scores
         rivals = F.pad(scores, (0, 0, 0, 1)) if self.options.zero_logit else scores
         c = rivals.softmax(1)[:, : scores.shape[1]].reshape(-1, self.shape.children, self.shape.parents)
         return Capsules.from_pose(squash(votes.weighted(c) / self.shape.parents))

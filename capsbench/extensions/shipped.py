@@ -5,7 +5,7 @@ SHIPPED = {
         "attention": "1f5bdaf15bd48729",
         "dynamic": "71092fdd1a3d7533",
         "em": "7b8cf59c45ee7348",
-        "graph": "01e763a84e5f68e7",
+        "graph": "3053c29e4a4c6139",
         "heinsen": "9a1d8462517e292c",
         "inverted": "8aaa9499921145aa",
         "k-means": "710d22efe22892c9",

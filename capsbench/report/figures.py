@@ -89,7 +89,11 @@ def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str,
         frame = pd.DataFrame(rows, columns=["panel", "y_label", "arm", "colour", "x", "y"])
         figure = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
         where = f" On {frame.panel[0]}." if frame.panel.nunique() == 1 else ""
-        small = ", a small network" if arms[0].settings.preset in SMALL_PRESETS else ""
+        small = (
+            ", a small network"
+            if arms[0].settings.preset in SMALL_PRESETS and arms[0].settings.input == "images"
+            else ""
+        )
         seeds = chart.over_seeds if any(arm.done[1:] for arm in arms) else "one run each"
         caption = f"{': '.join(filter(None, (chart.caption, seeds)))}.{where} Protocol: {protocol}{small}."
         yield Drawn(name, f"{caption} {chart.warning}".strip(), figure)

@@ -60,7 +60,7 @@ def test_captions_promise_only_what_is_drawn_and_no_ticks_collide(report):
                 assert all(box.count_overlaps(boxes) <= 1 for box in boxes), name
     captions = {name: caption for name, caption, _ in drawn}
     assert "One attack may fail" in captions["probe-vote-attack-1000-standard"]
-    assert "95% interval" in captions["differences-standard"] and "one run each" in captions["accuracy-quick"]
+    assert "95% interval" in captions["differences-standard"] and "one run each" in drawn[-1].caption
 
 
 @pytest.mark.slow

@@ -263,7 +263,7 @@ def test_the_ui_links_open_on_their_columns_and_keep_them():
         page.get_by_role("tab", name="Model metrics").click()
         tops = [page.get_by_text(title, exact=True).first.bounding_box()["y"] for title in ("curves", "evidence")]
         assert tops == sorted(tops)
-        page.get_by_role("link", name="capsbench", exact=True).first.click()
+        page.get_by_role("link", name="capsbench", exact=True).last.click()
         name.wait_for(timeout=60_000)
         assert is_in_view(page, *cells[0])
         name.click()
