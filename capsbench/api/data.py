@@ -19,6 +19,8 @@ class State(NamedTuple):
 
 def data_state(dataset: Extension, data_dir: Path, fetch: bool) -> State:
     missing = [archive for archive in archives(dataset, data_dir) if not archive.is_unpacked(data_dir)]
+    if not missing and dataset.declared("input", "images") == "capsules" and not archives(dataset, data_dir):
+        return State([])  # it is generated, which takes a while and verifies nothing
     return State([], len(load_source(dataset, data_dir).train.labels)) if fetch or not missing else State(missing)
 
 

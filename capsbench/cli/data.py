@@ -56,9 +56,8 @@ def _show_state(dataset: Extension, folder: Path, fetch: bool, in_full: bool) ->
     except (UserError, OSError) as error:
         say(f"{dataset.name}: {describe(error)}", whole=True)
         return False
-    state = (
-        f"missing: see `capsbench data {dataset.name}`" if missing else f"present and verified, {images:,} to train on"
-    )
+    state = f"present and verified, {images:,} to train on" if images else "generated when it is needed"
+    state = f"missing: see `capsbench data {dataset.name}`" if missing else state
     print(f"{dataset.name:20}{'missing' if missing and in_full else state}", flush=True)
     if missing and in_full:
         print("  --fetch downloads it. Or put these files in the data folder by hand:")

@@ -11,14 +11,19 @@ from PIL import Image
 
 import capsbench
 from capsbench import UserError
-from capsbench.data.arrays import from_arrays
+from capsbench.data.arrays import from_arrays, load_npz
 from capsbench.data.folders import load_folder
 from capsbench.data.folds import fold_of
 from capsbench.data.scenes import INDEX
+from capsbench.data.splits import Splits
+from capsbench.model.flops import measure_flops
+from capsbench.model.networks import Task
 from capsbench.runs.resolve import resolve
+from capsbench.training.loop import Training
+from capsbench.training.progress import Progress
 from capsbench.verdicts.statistics import judge
 
-from helpers import ROUTERS, load, noise, records, tiny, train, training
+from helpers import CPU, ROUTERS, load, noise, records, tiny, train, training
 
 HERE = {"preset": "quick", "device": "cpu", "mlflow": False}
 
@@ -32,8 +37,12 @@ def left_or_right(side=32):
 
 @pytest.mark.parametrize("router", ROUTERS)
 def test_fault_30_every_router_learns_two_classes_at_its_defaults(router):
-    run = capsbench.train(router=router, dataset=left_or_right(), max_steps=40, batch_size=16, **HERE)
-    assert run.metrics.test_accuracy == 1
+    np.savez("set.npz", **dict(zip("xy", left_or_right(), strict=True)))
+    settings = resolve({"router": router, "dataset": "set.npz", "preset": "quick", "max_steps": 40, "batch_size": 16})
+    run = Training(settings, splits := Splits(load_npz(Path("set.npz"), None), True, None, None), CPU, Progress())
+    while not run.finished:
+        run.advance()
+    assert run.evaluator.score(splits.test).accuracy == 1
 
 
 def test_fault_30_the_cause_is_the_scale_of_the_votes_and_the_collapse_names_it():
@@ -61,9 +70,10 @@ def test_balanced_sampling_draws_each_class_equally_and_every_rare_image():
 
 @pytest.mark.parametrize("model", ["capsnet", "cnn", "cnn-matched"])
 def test_fault_39_a_larger_image_takes_a_stride_and_no_larger_network(model):
-    small, large = (train(dataset=left_or_right(side), model=model, max_steps=1).metrics for side in (40, 96))
-    assert large.flops < 1.1 * small.flops
-    assert train(dataset=left_or_right(96), model=model, max_steps=1, stride=2).metrics.flops > 1.5 * large.flops
+    large = train(dataset=tuple(part[:10] for part in left_or_right(96)), model=model, max_steps=1)
+    at_40_px = measure_flops(large.settings, Task((3, 40, 40), 2))
+    unstrided = measure_flops(large.settings.model_copy(update={"stride": 1}), Task((3, 96, 96), 2))
+    assert large.metrics.flops < 1.1 * at_40_px < unstrided / 4
 
 
 @pytest.mark.parametrize("channels", [2, 4, 7])

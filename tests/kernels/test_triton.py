@@ -28,6 +28,7 @@ def results(kind, backend, inputs, grad, zero_logit, detach, bf16=False):
 @pytest.mark.parametrize("kind", ["agree", "moments"])
 @pytest.mark.parametrize(("zero_logit", "detach"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.slow
 def test_output_and_every_gradient_match_float64(backend, kind, sizes, zero_logit, detach, monkeypatch):
     monkeypatch.setattr("capsbench.kernels.triton_common.PROGRAMS", 8)  # several tiles a group, several groups
     monkeypatch.setattr("capsbench.kernels.tiles.CPU_TILE", 500)

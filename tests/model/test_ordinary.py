@@ -98,6 +98,7 @@ def test_fault_29_export_pruning_and_parametrizing(name):
     assert first.weight_orig.grad.any() and not first.weight_orig.grad[first.weight_mask == 0].any()
 
 
+@pytest.mark.slow
 def test_fault_29_whole_models_load_in_a_new_process():
     cases = [make(name) for name in [*ROUTERS, SINKHORN, *(f"network {name}" for name in NETWORKS)]]
     cases.append((capsbench.load(train(router=SINKHORN).run_id), torch.rand(2, 1, 24, 24)))

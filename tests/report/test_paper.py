@@ -46,7 +46,10 @@ def test_the_methods_state_every_setting_the_versions_and_the_hardware(cli):
     run = train(router="em", optimiser="sgd", crop=22, capsule_layers=2, hidden_types=3)
     text = " ".join(cli("report", "--section", "methods").out.split())
     unstated = {name for name in CHOICES if f"{name}=" not in text}
-    assert unstated == {"router", "dataset", "preset", "seed", "image_size", "epochs"} and "iterations=3" in text
+    assert (
+        unstated == {"router", "dataset", "preset", "seed", "image_size", "epochs", "group", "folds"}
+        and "iterations=3" in text
+    )
     assert f"torch {run.environment.libraries['torch']}" in text and run.environment.hardware.label in text
 
 

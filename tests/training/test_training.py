@@ -41,6 +41,7 @@ CHANGES = {
     "primary_divisor": 2.0,
     "init": "truncated",
     "shift": 1,
+    "balance": True,
     "flip": True,
     "jitter": True,
     "crop": 22,
@@ -72,6 +73,12 @@ def test_fault_17_every_setting_changes_the_weights_and_the_name(name):
 
 def test_fault_17_no_setting_escapes_that_test():
     assert CHOICES.keys() - CHANGES.keys() == {
+        *(
+            "scale_votes",
+            "stride",
+            "group",
+            "folds",
+        ),  # these need other data, and tests/data/test_own_learning.py has them
         "dataset",
         "preset",
         "epochs",
