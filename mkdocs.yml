@@ -19,7 +19,7 @@ plugins:
         python:
           options: {heading_level: 3, show_source: false, show_root_heading: true, show_bases: false, separate_signature: true, show_signature_annotations: true, filters: ["!^_"], members_order: source, docstring_style: null}
 nav:
-  - README.md
+  - Overview: README.md
   - Results:
       - docs/findings.md
       - docs/leaderboard.md

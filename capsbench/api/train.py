@@ -43,7 +43,7 @@ def train(
     """Train one run, or resume it, and give its record. A run that is done is not trained again, unless `force`.
 
     Each setting is a keyword named as its flag is, and `options={...}` holds the router's own. An extension may be
-    a class. `dataset` may be `(images, labels)`, a torch `Dataset`, or a pair of either for training and test.
+    a class. `dataset` may be `(images, labels)`, a torch or Hugging Face data set, or one for each split.
     """
     found, results_dir = find_device(device), Path(results_dir).expanduser()
     how = (deterministic, compile, shared_device, checkpoint_seconds)

@@ -1,7 +1,6 @@
 """A user's data set as arrays, as an .npz file holds them."""
 
 import hashlib
-import math
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -19,7 +18,7 @@ from capsbench.data.assembly import Labelled, divide
 from capsbench.data.capsules import CAPSULES, from_capsules, holds_capsules, wholes_in
 from capsbench.data.dataset import Dataset
 from capsbench.data.pixels import BYTES, Range, extent, notice_clipping, scale_for, to_levels
-from capsbench.data.roles import TEST, TRAIN, VALIDATION, label_rank, point_out_groups, role_of, words
+from capsbench.data.roles import TEST, TRAIN, VALIDATION, point_out_groups, role_of, words
 from capsbench.errors import UserError
 from capsbench.limits import require_memory
 
@@ -27,7 +26,6 @@ CLASS_NAMES = "capsbench_classes"  # for labels that are numbers
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "inputs", CAPSULES}
 CHUNK = 256
-LEAST_PIXELS = 64  # of a table of them
 
 
 def load_npz(path: Path, side: int | None, group: str | None = None) -> Dataset:
@@ -96,36 +94,6 @@ def from_arrays(
     if CLASS_NAMES not in arrays:
         return dataset
     return replace(dataset, classes=tuple(str(arrays[CLASS_NAMES][int(label)]) for label in dataset.classes))
-
-
-def pixel_table(path: Path) -> dict[str, np.ndarray] | None:
-    """A CSV file with a column for each pixel of a square image, as Kaggle has MNIST. None for any other table."""
-    from pandas import read_csv
-
-    with path.open("rb") as file:
-        if file.readline().count(b",") < LEAST_PIXELS - 1:
-            return None
-    require_memory(path, path.stat().st_size, "Use fewer images.")
-    try:
-        table = read_csv(path, skipinitialspace=True)
-        if sum(name.replace(".", "").isdecimal() for name in table) > len(table.columns) - 2 and "label" not in table:
-            table = read_csv(path, header=None).rename(columns=lambda number: str(number or "label"))
-    except ValueError as error:
-        raise UserError(f"{path} is not a table: {error}") from error
-    label = min(filter(label_rank, table), key=lambda name: label_rank(name) or (), default=None)
-    pixels = table[[name for name in table if name != label and name[-1].isdecimal() and "Unnamed" not in name]]
-    if not (
-        sides := [(c, s) for c in (1, 3) if c * (s := math.isqrt(pixels.shape[1] // c)) ** 2 == pixels.shape[1] > 0]
-    ):
-        return None
-    if label is None:
-        say(f"{path.name} is not used: it has no column called label.")
-        return {}
-    if sides[0][0] > 1:
-        raise UserError(f"{path} has three channels of pixels, in an order that it does not state. Save an .npz file.")
-    split = {VALIDATION: "val", TEST: "test"}.get(role_of(path.stem) or "", "train")
-    labels = table[label].to_numpy(None if table[label].dtype.kind in "iuf" else str)
-    return {f"x_{split}": pixels.to_numpy().reshape(len(table), sides[0][1], sides[0][1]), f"y_{split}": labels}
 
 
 def _groups_in(names: Iterable[str], group: str | None) -> dict[str, str]:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from capsbench.console import counted, progress_bar, say
-from capsbench.data.arrays import from_arrays, pixel_table
+from capsbench.data.arrays import from_arrays
 from capsbench.data.assembly import Labelled, divide
+from capsbench.data.cells import pixel_table
 from capsbench.data.dataset import Dataset
 from capsbench.data.images import DEFAULT_SIDE, as_tensor, read_bands, read_image
 from capsbench.data.layouts import by_folders

@@ -1,16 +1,13 @@
 """Labels in a table beside the images, as Kaggle and Hugging Face have them and as spreadsheets save them."""
 
-import csv
-import io
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import mode
 from typing import NamedTuple
 
 from capsbench.console import counted, say
+from capsbench.data.cells import read_rows
 from capsbench.data.layouts import labelled_splits
 from capsbench.data.roles import (
     LABEL_NAMES,
@@ -25,6 +22,7 @@ from capsbench.data.roles import (
 )
 from capsbench.data.tree import Listing, Tree, composed
 from capsbench.errors import UserError, unknown
+from capsbench.extensions.finding import letters
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")
 
@@ -60,8 +58,7 @@ class Finder:
 class LabelTable:
     def __init__(self, path: Path, finder: Finder) -> None:
         self.path, self.finder, self.role = path, finder, role_of(path.stem) or finder.role(path)
-        text, self.is_unicode = _text(path)
-        rows = _json_rows(path, text) if path.suffix.lower() == ".jsonl" else _rows(path, text)
+        rows, self.is_unicode = read_rows(path)
         self.columns = [list(column) for column in zip(*rows, strict=True)]
         # A column of row numbers or of classes can name some images too; theirs names the most.
         self.named = [
@@ -101,6 +98,7 @@ class LabelTable:
     def rows(self, group: str | None) -> list[Row]:
         """None if it has no labels."""
         named = dict(zip(self.header, self.columns, strict=True))
+        group = next((name for name in named if group and letters(name) == letters(group)), group)
         others = [n for n, own in enumerate(self.columns) if n != self.file_column and any(own) and self.header[n]]
         others = [n for n in others if self.header[n] != group]
         splits = [n for n in others if all(role_of(text) for text in self.columns[n]) and self._rank(n) is None][:1]
@@ -224,42 +222,6 @@ def _is_near(file: Path, tree: Tree) -> bool:
     return (
         file.parent in (tree.path, tree.unwrapped().path) or bool(role_of(file.parent.name)) or len(tree.branches) == 1
     )
-
-
-def _text(path: Path) -> tuple[str, bool]:
-    """And whether it was Unicode."""
-    content = path.read_bytes()
-    try:
-        return composed(content.decode(json.detect_encoding(content))), True
-    except UnicodeError:
-        return content.decode("cp1252", errors="replace"), False
-
-
-def _json_rows(path: Path, text: str) -> list[list[str]]:
-    try:
-        lines = [dict(json.loads(line)) for line in text.splitlines() if line.strip()]
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} does not hold one JSON object on each line: {error}.") from error
-    header = list(dict.fromkeys(name for line in lines for name in line))
-    return [header, *(["" if line.get(name) is None else str(line[name]) for name in header] for line in lines)]
-
-
-def _rows(path: Path, text: str) -> list[list[str]]:
-    text = re.sub(r'^"?sep=.+\n', "", re.sub(r"\r\n?", "\n", text)).strip("\ufeff\n ")
-    lines = text.split("\n")[:100]
-    delimiter = max(",;\t|", key=lambda mark: (sum(mark in line for line in lines), lines[0].count(mark)))
-    try:
-        rows = [
-            [cell.strip() for cell in row]
-            for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        ]
-    except csv.Error as error:
-        raise UserError(f"{path} is not a table: {error}.") from error
-    filled = [sum(map(bool, row)) for row in rows]
-    usual = mode([count for count in filled if count] or [1])
-    start = next((number for number, count in enumerate(filled) if count >= min(usual, 2)), 0)  # past any title
-    width = max(map(len, rows), default=0)
-    return [row + [""] * (width - len(row)) for row in rows[start:] if any(row)]
 
 
 def _number(text: str) -> str:

@@ -67,7 +67,8 @@ def primary_grid(settings: Settings, image: tuple[int, int, int]) -> PrimaryGrid
     raise UserError(
         f"Images of {image[1]}x{image[2]} pixels are too small: the least size is "
         f"{bisect_left(range(LARGEST_SIDE), True, lo=1, key=fits)}. Enlarge them with --image-size"
-        f"{', or use --padding same' if 'padding' in dict(recipe[1]) else ''}."
+        f"{', or use --padding same' if 'padding' in dict(recipe[1]) else ''}"
+        f"{', or a smaller --stride' if (settings.stride or 1) > 1 else ''}."
     )
 
 

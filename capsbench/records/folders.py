@@ -174,6 +174,8 @@ def find_run(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Recor
     candidates = [path.parent if path.is_file() else path] if path.exists() else []
     candidates = candidates or [entry for entry in results_dir.glob("*") if entry.name.startswith(str(reference))]
     runs = [(folder, record) for folder in map(RunFolder, sorted(candidates)) if (record := folder.read())]
+    if not runs and reference == EXAMPLE:
+        raise UserError(f"The {EXAMPLE} serves only predict, inspect and explore. For this, train a run of your own.")
     if not runs:
         raise UserError(f"There is no run {str(reference)!r} in {results_dir}. `capsbench status` lists them.")
     if len(runs) > 1:

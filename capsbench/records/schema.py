@@ -183,6 +183,8 @@ class Record(Document, Progress):
         outcome = f"test accuracy {self.metrics.test_accuracy:.2%}" if self.metrics else self.status
         return f"<Record {self.run_id}: {self.title}, {outcome}>"
 
+    __str__ = __repr__
+
     def model_post_init(self, _: object) -> None:
         if self.status == "done" and not (self.metrics and self.data and self.environment):
             raise ValueError("a finished run needs its metrics, data and environment")

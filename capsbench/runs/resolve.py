@@ -69,6 +69,7 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
     values: Choices = (
         preset | defaults | chosen | {"data_path": data.path, "protocol_version": definition.PROTOCOL_VERSION}
     )
+    values |= {name: definition.CHOICES[name].default for name in ("scale_votes", "stride") if name in reasons}
     if "epochs" in chosen and "max_steps" not in chosen:
         values["max_steps"] = None  # epochs replace a preset's fixed number of steps
     if values["hidden_types"] == values["types"] and preset["hidden_types"] is None:

@@ -147,7 +147,7 @@ def test_fault_36_a_table_of_pixels(cli):
     table.insert(0, "label", labels)
     Path("kaggle").mkdir()
     table.to_csv("kaggle/train.csv", index=False), table.drop(columns="label").to_csv("kaggle/test.csv", index=False)
-    table.to_csv("bare.csv", index=False, header=False), table.to_csv("indexed.csv")
+    table.to_csv("bare.csv", index=False, header=False), table.iloc[:, ::-1].to_csv("indexed.csv", sep=";")
     assert (
         read("kaggle") == read("kaggle/train.csv") == read("bare.csv") == read("indexed.csv") == given((images, labels))
     )

@@ -19,6 +19,7 @@ from capsbench.data.splits import Splits
 from capsbench.model.flops import measure_flops
 from capsbench.model.networks import Task
 from capsbench.runs.resolve import resolve
+from capsbench.settings.presets import departures
 from capsbench.training.loop import Training
 from capsbench.training.progress import Progress
 from capsbench.verdicts.statistics import judge
@@ -50,6 +51,17 @@ def test_fault_30_the_cause_is_the_scale_of_the_votes_and_the_collapse_names_it(
     run = capsbench.train(router="none", dataset=left_or_right(), max_steps=40, batch_size=16, **earlier, **HERE)
     assert run.metrics.test_accuracy == 0.5 and "--standardise dataset, --scale-votes true" in run.warnings["collapsed"]
     assert not any(resolve({"dataset": name}).scale_votes for name in ("mnist", "cifar10", "parts", "smallnorb"))
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [{"scale_votes": False, "stride": 1}, {"model": "cnn", "stride": 1}, {"backbone": "resnet", "scale_votes": False}],
+)
+def test_the_settings_of_earlier_releases_on_own_data_can_be_had_again(earlier):
+    Path("set").mkdir()
+    usual = {name: value for name, value in earlier.items() if name in ("model", "backbone")}
+    assert resolve({"dataset": "set", "standardise": "none"} | earlier).run_id == resolve(usual).run_id
+    assert departures(resolve({"dataset": "set"} | usual)).keys() <= {"backbone"}
 
 
 @pytest.mark.slow
