@@ -42,7 +42,7 @@ def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: d
         ]
         legend = 0.0
     else:
-        heights = [PANEL_INCHES * (1.25 if len(panels) == 1 else 1)] * math.ceil(len(panels) / columns)
+        heights = [PANEL_INCHES * (1.25 if len(panels) == 1 or plot is rates else 1)] * math.ceil(len(panels) / columns)
         legend = LINE_INCHES * sum(1 + label.count("\n") for label in labels[::across]) + 0.1
     figure = Figure(figsize=(COLUMN_INCHES, max(LEAST_INCHES, 0.3 + sum(heights) + legend)), layout="constrained")
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
@@ -51,7 +51,9 @@ def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: d
         axes.locator_params(axis="x", nbins=MOST_TICKS if columns == 1 else 3)
         plot(axes, panel, styles)
         axes.set_xlabel(textwrap.fill(x_label, 48 // columns) if number >= len(panels) - columns else "")
-        axes.set_ylabel("" if number % columns else textwrap.fill(panel.y_label.iloc[0] or y_label, 24))
+        axes.set_ylabel(
+            "" if number % columns else textwrap.fill(panel.y_label.iloc[0] or y_label, 24 if columns == 1 else 18)
+        )
         if len(panels) > 1:
             axes.set_title(textwrap.fill(str(name), 36 // columns), loc="left")
     if not has_rows:
