@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from capsbench.settings.resources import Resources
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # here and in subprocesses alike, or their weights would differ
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 REAL_DATA = os.environ.get("CAPSBENCH_DATA")
 QUICK_TIMING = {
     "training.evaluation.TIMING_SECONDS": 0.001,
