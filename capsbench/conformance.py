@@ -196,10 +196,8 @@ def overfits(subject: Subject) -> None:
     )
     for classes in (8, 26):
         torch.manual_seed(0)
-        images, labels = (
-            F.interpolate(torch.rand(2 * classes, 1, 5, 5).round(), size=20),
-            torch.arange(classes).repeat(2),
-        )
+        images = F.interpolate(torch.rand(2 * classes, 1, 5, 5).round(), size=20)
+        labels = torch.arange(classes).repeat(2)
         network = build_network(settings, Task((1, 20, 20), classes))
         assert isinstance(network, RoutedNetwork)
         optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)

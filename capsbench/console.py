@@ -34,7 +34,8 @@ def say(message: str, whole: bool = False) -> None:
 
 
 def wrapped(text: str, indent: str = "", more_indent: str | None = None) -> list[str]:
-    later, width = indent if more_indent is None else more_indent, min(stdout.width, WIDTH)
+    later = indent if more_indent is None else more_indent
+    width = min(stdout.width, WIDTH)
     return textwrap.TextWrapper(width, indent, later, break_long_words=False, break_on_hyphens=False).wrap(text)
 
 

@@ -52,4 +52,4 @@ def _job_limits() -> list[int]:
             limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
     per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
     megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu))
-    return limits + [megabytes * 2**20] * (megabytes > 0)
+    return [*limits, megabytes * 2**20] if megabytes else limits

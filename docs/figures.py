@@ -81,7 +81,8 @@ def verdicts_of(comparisons: Iterable[Comparison]) -> str:
         assert verdict
         low, high = (signed(100 * end) for end in verdict.interval)
         size = f"{signed(100 * verdict.difference)} [{low}, {high}], n={len(differences)}"
-        time, seeds = step_time_ratio(arm, control, report().benches), seeds_to_decide(comparison)
+        time = step_time_ratio(arm, control, report().benches)
+        seeds = seeds_to_decide(comparison)
         wording = f"{comparison.wording}; {seeds} seeds would decide" if seeds else comparison.wording
         return [arm.dataset, f"`{arm.label}`", f"`{control.label}`", size, wording, f"{time:.2f}×" if time else ""]
 
@@ -178,7 +179,8 @@ def depth_layers() -> str:
 
     def row(depth: int, router: str) -> list[object]:
         label = [f"{router} (capsule_layers={depth})"]
-        (network,), layers = report_rows("depth", "routing", label), report_rows("depth", "layers", label)
+        (network,) = report_rows("depth", "routing", label)
+        layers = report_rows("depth", "layers", label)
         listed = (", ".join(layer[column] for layer in layers) for column in by_layer)
         return [depth, router, network["Accuracy (%)"], *listed]
 
@@ -207,7 +209,8 @@ def robustness() -> str:
 @figure
 def headline_speed() -> str:
     steps, hardware = standard_steps(), bench("--peer").environment.hardware.label
-    ours, peer = steps["dynamic", "tuned"], min((m for m in steps.values() if m.path == "peer"), key=step)
+    ours = steps["dynamic", "tuned"]
+    peer = min((m for m in steps.values() if m.path == "peer"), key=step)
     return (
         f"On {hardware}, a full-size `dynamic` step takes {step(ours):,.0f} ms: {step(peer) / step(ours):.1f} times "
         f"as fast as\n{peer.router}'s CapsNet, the faster of the two public ones timed beside it."

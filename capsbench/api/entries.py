@@ -106,7 +106,8 @@ def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Itera
         identities(rows) == identities(_own_rows(expected)),
         f"It planned {file.name} under the suite's protocol, {covered}.",
     )
-    planned, records = planned_runs(expected.rows, results.index), _records(expected, results)
+    planned = planned_runs(expected.rows, results.index)
+    records = _records(expected, results)
     is_whole = not planned.waiting and all(record and record.is_final for record in records)
     yield Finding(
         is_whole,
@@ -162,7 +163,8 @@ def _plain_name(router: Extension, results: Results) -> dict[str, str]:
 
 def _time(plan: Plan, results_dir: Path, device: object) -> None:
     rows = _own_rows(plan)
-    settings, datasets = rows[0].settings, list(dict.fromkeys(row.settings.dataset for row in rows))
+    settings = rows[0].settings
+    datasets = list(dict.fromkeys(row.settings.dataset for row in rows))
     known = {(m.router, m.size.dataset) for bench in read_results(results_dir).benches for m in bench.measurements}
     if any((settings.method, dataset) not in known for dataset in datasets):
         say("Timing it beside the baseline.")

@@ -65,7 +65,9 @@ def evaluate(
     results_dir, found = Path(results_dir).expanduser(), find_device(device)
     extensions = [_probe(given, strengths) for given in _listed(probes or DEFAULT_PROBES)]
     prober = _Prober(results_dir, data_folder(data_dir), dataset, found, trust_source, images, str(source))
-    chosen, mirror, wanted = _finished(runs, results_dir), Mirror(results_dir, is_on=mlflow), []
+    chosen = _finished(runs, results_dir)
+    mirror = Mirror(results_dir, is_on=mlflow)
+    wanted = []
     forget_own_data()
     with quietly(quiet), configured(found), mirror, progress_bar() as bar:
         for folder, record in bar.track(chosen, description="Probing"):

@@ -48,9 +48,11 @@ def inspect(
     """
     (folder, record), found = find_model(run, Path(results_dir)), find_device(device)
     images = [Path(image) if isinstance(image, str) else image for image in images]
-    model, files = TrainedModel(folder, record, trust_source).to(found), [x for x in images if isinstance(x, Path)]
+    model = TrainedModel(folder, record, trust_source).to(found)
+    files = [x for x in images if isinstance(x, Path)]
     _check_choice(model, images, classes, dimensions, mistakes)
-    out, figures = Path(out or ("inspect" if run == EXAMPLE else folder.path / "inspect")), {}
+    out = Path(out or ("inspect" if run == EXAMPLE else folder.path / "inspect"))
+    figures = {}
     with configured(found), house_style(for_slides=True):
         if files:
             shown = pictures.Shown(model.preprocess(files)[:, None], None)
@@ -106,7 +108,8 @@ def explore(
         store_couplings(folder, record, Evaluator(model.network, torch.device("cpu")), splits)
         return folder.read_couplings(record)
 
-    chosen, shown = [find_model(run, results_dir) for run in runs] or _first_seeds(results_dir, bool(images)), []
+    chosen = [find_model(run, results_dir) for run in runs] or _first_seeds(results_dir, bool(images))
+    shown = []
     with progress_bar() as bar:
         for folder, record in bar.track(chosen, description="Routing"):
             if couplings := couplings_of(folder, record):

@@ -67,7 +67,8 @@ def compare(
         groups = [g for g in probe_groups(judged.arms) if probe in (g.name, re.split("[@ ]", g.name)[0])]
         for pair in [c for group in groups for c in compare_under(group, judged)] if probe else judged.comparisons:
             arm, control, differences, verdict, *_ = pair
-            is_level, is_itself = pair.word in (EQUIVALENT, UNDECIDED), arm.router == control.router
+            is_level = pair.word in (EQUIVALENT, UNDECIDED)
+            is_itself = arm.router == control.router
             row = {
                 "protocol": arm.protocol,
                 "dataset": arm.dataset,

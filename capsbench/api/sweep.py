@@ -56,7 +56,8 @@ def sweep(
     """
     results_dir = Path(results_dir).expanduser()
     seconds = parse_duration(time_limit, "time_limit") if isinstance(time_limit, str) else time_limit
-    stop, how = Stop(seconds and time.time() + seconds), (deterministic, compile, shared_device, checkpoint_seconds)
+    stop = Stop(seconds and time.time() + seconds)
+    how = (deterministic, compile, shared_device, checkpoint_seconds)
     with quietly(quiet), configured(find_device("cpu")):
         is_list = seeds is not None and not isinstance(seeds, int)
         axes = as_grid(settings | ({"seed": seeds} if is_list else {}), results_dir)

@@ -47,7 +47,8 @@ def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -
         del axes["image_size"]
     base = {axis: values[0] for axis, values in axes.items()} | (shapes[0] if shapes else {})
     changes = [{}, *shapes[1:], *({axis: value} for axis, values in axes.items() for value in values[1:])]
-    sizes, command = [Size(**base | change) for change in changes], _command(request, axes, shapes)
+    sizes = [Size(**base | change) for change in changes]
+    command = _command(request, axes, shapes)
 
     make_writable_folder(results_dir)
     if found.type == "cpu" and request.choices["preset"] not in SMALL_PRESETS:

@@ -55,7 +55,8 @@ class Workload:
             self.router, shape = network.router, network.router.shape
             self.u = squash(torch.randn(settings.batch_size, shape.children, shape.in_dim, device=device))
             self.u, self.loss = self.u.requires_grad_(), torch.zeros((), device=device)
-            measurement.router_memory_bytes, self.work["router"] = peak_bytes(self._route, device), self._route
+            measurement.router_memory_bytes = peak_bytes(self._route, device)
+            self.work["router"] = self._route
             if step.graphed:
                 with suppress(RuntimeError):  # a router that draws random numbers cannot prove its replay
                     self.work["router"] = capture(self._route, lambda: None, self.loss)

@@ -81,7 +81,8 @@ def matrix(
     By default the study `main`. Each setting's flag takes a comma-separated list, which replaces the
     study's axis. The same command again skips finished runs and resumes interrupted ones.
     """
-    stop, stated = flags.stop_after(time_limit), {"name": name, "question": question, "baseline": baseline}
+    stop = flags.stop_after(time_limit)
+    stated = {"name": name, "question": question, "baseline": baseline}
     declared = _declared(study, axes, seeds, tune, tune_on, **stated, comparisons=compare or None, margin=margin)
     minutes = math.ceil(parse_duration(slurm_time, "--slurm-time") / 60)
     cluster = Cluster(partition, gpus, cpus, memory_gb, minutes, parallelism, account)

@@ -75,7 +75,8 @@ def _print_probe(rows: "DataFrame") -> None:
     shown = rows.assign(router=routers)[labels].join(measures)
     if list(measures) == ["strength", "accuracy"]:
         curves = 100 * shown.pivot_table("accuracy", labels, "strength").sort_index(level=labels[1:])
-        name, shown = f"Accuracy (%) by the strength of {name}", curves.round(1).reset_index()
+        name = f"Accuracy (%) by the strength of {name}"
+        shown = curves.round(1).reset_index()
     texts = [[_short(value) for value in row] for row in shown.itertuples(index=False)]
     flags.tell(f"{name}: {dataset}, {protocol}" if is_alike else f"{name}: {dataset}")
     print(*table_lines(list(map(_short, shown.columns)), texts, labels=len(labels)), "", sep="\n")

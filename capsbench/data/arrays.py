@@ -69,7 +69,8 @@ def from_arrays(
     if holds_capsules(pairs[TRAIN]):
         return from_capsules(arrays, pairs, path, groups_of)
     for role, (x_name, y_name) in pairs.items():
-        x, y = _channels_last(arrays[x_name], f"{x_name} in {path}"), _labels(arrays[y_name], f"{y_name} in {path}")
+        x = _channels_last(arrays[x_name], f"{x_name} in {path}")
+        y = _labels(arrays[y_name], f"{y_name} in {path}")
         if len(x) != len(y):
             raise UserError(f"{x_name} in {path} has {len(x):,} images for {len(y):,} labels.")
         if role != TRAIN and set(y) == {-1}:

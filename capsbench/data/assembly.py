@@ -39,7 +39,8 @@ class Division(NamedTuple):
         if images.dtype == torch.uint8 and images.amin() == images.amax():
             raise UserError(f"The images of {self.origins[TRAIN]} are all blank: every pixel has one value.")
         units = torch.cat([self.units[self.members[role]] for role in (TRAIN, VALIDATION, TEST) if role in splits])
-        origin, held = Origin(self.origins, scale, self.copies, sizes), splits.get(VALIDATION)
+        origin = Origin(self.origins, scale, self.copies, sizes)
+        held = splits.get(VALIDATION)
         return Dataset(self.classes, splits[TRAIN], splits[TEST], validation=held, origin=origin, units=units)
 
 

@@ -73,7 +73,10 @@ def _read(listings: dict[str, Listing], path: Path, side: int) -> Dataset:
     files = [file for listing in listings.values() for _, file in listing.files]
     require_memory(path, len(files) * side * side * 3, "Use a smaller --image-size, or fewer images.")
 
-    images, contents, sizes, deep = torch.empty(len(files), side, side, 3, dtype=torch.uint8), {}, set(), {}
+    images = torch.empty(len(files), side, side, 3, dtype=torch.uint8)
+    contents = {}
+    sizes = set()
+    deep = {}
     with progress_bar() as bar:
         for row, file in enumerate(bar.track(files, description="Reading images")):
             image, size, contents[file], extent = read_image(file, side, side)

@@ -54,7 +54,9 @@ def hugging_face_arrays(data: Any, side: int | None, group: str | None) -> dict[
     image, label = _column(features, "image"), _column(features, "label")
     if group and group not in features:
         raise unknown("column", group, features)
-    arrays, images, names = dict[str, np.ndarray](), [], getattr(features[label], "names", None)
+    arrays = dict[str, np.ndarray]()
+    images = []
+    names = getattr(features[label], "names", None)
     for split, own in splits.items():
         columns = own.with_format("arrow")[:].to_pydict()  # as stored, so that images are decoded as files are
         if split != "train" and set(columns.get(label, [None])) <= {None, -1}:

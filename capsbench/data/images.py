@@ -54,7 +54,8 @@ def read_image(
 
 def stack_pictures(splits: Sequence[Sequence[Any]], side: int | None) -> list[np.ndarray]:
     """Pillow images, files or their bytes, as [N, H, W, C] for each split. If they differ in size, they are resized."""
-    pictures, ends = [picture for own in splits for picture in own], np.cumsum([len(own) for own in splits])[:-1]
+    pictures = [picture for own in splits for picture in own]
+    ends = np.cumsum([len(own) for own in splits])[:-1]
     kinds = {(own.size, own.mode) if isinstance(own, Image.Image) else None for own in pictures}
     is_plain = len(kinds) == 1 and getattr(pictures[0], "mode", "") in ("L", "RGB", "I", "I;16", "F")
     if is_plain and pictures[0].size == ((side, side) if side else pictures[0].size):
@@ -70,10 +71,8 @@ def stack_pictures(splits: Sequence[Sequence[Any]], side: int | None) -> list[np
         scale = scale_for([found for number, found in deep.items() if number < len(splits[0])] or deep.values())
         notice_clipping(deep.values(), scale)
         read = [read_image(pictures[n], *size, scale) if n in deep else picture for n, picture in enumerate(read)]
-    images, is_rgb = (
-        np.stack([np.asarray(picture.image) for picture in read]),
-        getattr(pictures[0], "mode", "") == "RGB",
-    )
+    images = np.stack([np.asarray(picture.image) for picture in read])
+    is_rgb = getattr(pictures[0], "mode", "") == "RGB"
     return np.split(images[..., :1] if not is_rgb and (images == images[..., :1]).all() else images, ends)
 
 

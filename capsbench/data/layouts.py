@@ -21,8 +21,9 @@ def by_folders(whole: Tree) -> dict[str, Listing]:
     inner = {tuple(branch.name for branch in folder.unwrapped().branches) for folder in root.branches}
     if len(root.branches) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
         raise _two_ways(root, root.branches, f"classes, or splits of the classes {', '.join(names[:3])}")
-    if splits := [f for f in named if len(f.unwrapped().branches) > 1] or named * (len(named) == len(root.branches)):
-        raise _two_ways(root, splits, "classes, or splits")
+    splits = [folder for folder in named if len(folder.unwrapped().branches) > 1]
+    if splits or (named and named == root.branches):
+        raise _two_ways(root, splits or named, "classes, or splits")
     return {TRAIN: Listing(f"{root.name}/", _classes(root))}
 
 
@@ -42,7 +43,8 @@ def _splits_first(root: Tree, top: Path) -> dict[str, Listing]:
     found: dict[str, list[Tree]] = {TRAIN: trains}
     unused = []
     for folder in (folder for folder in root.branches if folder not in trains):
-        role, inner = role_of(folder.name), [branch.name for branch in folder.unwrapped().branches]
+        role = role_of(folder.name)
+        inner = [branch.name for branch in folder.unwrapped().branches]
         if role in (VALIDATION, TEST) and (len(inner) > 1 or classes & set(inner)):
             found.setdefault(role, []).append(folder)
         else:

@@ -68,7 +68,8 @@ class Splits:
         if self.train.is_capsules:
             return torch.zeros(1), self.train.images.double().square().sum(2).mean().sqrt().clamp(min=1e-12)[None]
         counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in self.train.images.unbind(3)])
-        shares, levels = counts.double() / counts[0].sum(), torch.linspace(0, 1, 256).double()
+        shares = counts.double() / counts[0].sum()
+        levels = torch.linspace(0, 1, 256).double()
         mean = shares @ levels
         return mean, (shares @ levels.square() - mean.square()).clamp(min=1e-6).sqrt()
 

@@ -57,7 +57,9 @@ class Finder:
 
 class LabelTable:
     def __init__(self, path: Path, finder: Finder) -> None:
-        self.path, self.finder, self.role = path, finder, role_of(path.stem) or finder.role(path)
+        self.path = path
+        self.finder = finder
+        self.role = role_of(path.stem) or finder.role(path)
         rows, self.is_unicode = read_rows(path)
         self.columns = [list(column) for column in zip(*rows, strict=True)]
         # A column of row numbers or of classes can name some images too; theirs names the most.
@@ -80,7 +82,7 @@ class LabelTable:
         )
         has_header = self.is_of_images and not finder.find(rows[0][self.file_column], self.role)
         self.header = rows[0] if has_header else [f"column {n + 1}" for n in range(len(self.columns))]
-        self.columns = [column[has_header:] for column in self.columns]
+        self.columns = [column[1:] if has_header else column for column in self.columns]
 
     def restates_folders(self) -> bool:
         """Whether its labels, or else any column, only say again what folder each image is in."""
@@ -190,7 +192,8 @@ def by_tables(tree: Tree, only: Path | None, group: str | None) -> dict[str, Lis
             say(f"{table.path.name} is not used: it has no labels.")
         for row in rows:
             if (earlier := found.setdefault(row.file, (row, table.path)))[0][:2] != row[:2]:
-                where, both = " and ".join(dict.fromkeys(map(str, (earlier[1], table.path)))), (earlier[0], row)
+                where = " and ".join(dict.fromkeys(map(str, (earlier[1], table.path))))
+                both = (earlier[0], row)
                 raise UserError(
                     f"In {where}, {row.file.name} is both {' and '.join(f'{r.label} ({r.role})' for r in both)}."
                 )

@@ -41,7 +41,8 @@ class Tree(NamedTuple):
 
     def without_masks(self) -> tuple["Tree", list[Path]]:
         """And the masks: `X_mask.png` beside `X.png`, and a folder `masks` beside `images`."""
-        stems, names = {file.stem for file in self.images}, {folder.name.lower() for folder in self.folders}
+        stems = {file.stem for file in self.images}
+        names = {folder.name.lower() for folder in self.folders}
         masks = [file for file in self.images if (twin := MASK.sub("", file.stem)) != file.stem and twin in stems]
         folders: list[Tree] = []
         for folder in self.folders:

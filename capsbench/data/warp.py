@@ -21,5 +21,6 @@ def warp(images: Tensor, matrix: Tensor, shift: Tensor, size: tuple[int, int]) -
 
 def pixel_centres(height: int, width: int) -> Tensor:
     """[pixels, 2], as (x, y) from the centre."""
-    rows, columns = torch.arange(height) - (height - 1) / 2, torch.arange(width) - (width - 1) / 2
+    rows = torch.arange(height) - (height - 1) / 2
+    columns = torch.arange(width) - (width - 1) / 2
     return torch.cartesian_prod(rows, columns).flip(1)

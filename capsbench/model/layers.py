@@ -40,7 +40,8 @@ class PrimaryConv(nn.Conv2d):
 
     def __init__(self, channels: int, types: int, kernel: int, padding: int, divisor: float, tuned: bool) -> None:
         super().__init__(channels, types * IN_DIM, kernel, stride=2)
-        self.border, self.divisor, self.tuned, self.fast = padding, divisor, tuned, tuned and kernel == 9
+        self.border, self.divisor, self.tuned = padding, divisor, tuned
+        self.fast = tuned and kernel == 9
 
     def above(self, backbone: nn.Module, images: Tensor) -> Tensor:
         """`self(backbone(images))`. The fast form takes a backbone of one convolution and its ReLU in passing."""

@@ -49,10 +49,11 @@ def stack_sides(settings: Settings, primary: Sequence[int], padding: int) -> lis
     sides = [list(primary)]
     for number in range(1, settings.capsule_layers):
         if min(sides[-1]) < (KERNEL if number == 1 else KERNEL - padding):
+            padded = ", --padding same" if padding and settings.padding == "valid" else ""
             raise UserError(
                 f"{settings.capsule_layers} capsule layers are too deep for these images: layer {number} would have "
                 f"{KERNEL}x{KERNEL} windows on {'x'.join(map(str, sides[-1]))} positions. Use --capsule-layers {number}"
-                f"{', --padding same' * (padding and settings.padding == 'valid')} or a larger --image-size."
+                f"{padded} or a larger --image-size."
             )
         sides.append([output_side(side, KERNEL, _stride(number), padding) for side in sides[-1]])
     return sides

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
+from capsbench.console import counted
 from capsbench.errors import UserError
 from capsbench.probes.results import Evidence, Point, RoutedExample
 from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
@@ -66,7 +67,7 @@ class Hardware(Stored):
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else self.name
+        return f"{self.name}, {counted(self.threads, 'thread')}" if self.device == "cpu" else self.name
 
 
 class Environment(Stored):

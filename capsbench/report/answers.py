@@ -44,7 +44,8 @@ class Answer(NamedTuple):
 def answer(study: JudgedStudy) -> Answer:
     fields = group(study.standings, lambda standing: standing.ranked[0].dataset).values()
     alone = (own.leaders[0] for own, *others in fields if not others and len(own.leaders) == 1 and own.ranked[2:])
-    datasets, sentences = {arm.dataset for arm in study.arms}, _in_brief(study.comparisons)
+    datasets = {arm.dataset for arm in study.arms}
+    sentences = _in_brief(study.comparisons)
     for name, own in group(alone, lambda arm: arm.label).items():
         sentences.append(f"{name} leads {_where([arm.dataset for arm in own], len(datasets))}.")
     sentences += [f"So far {study.progress}."] if study.progress else []
@@ -58,7 +59,8 @@ def answer_on_attacks(study: JudgedStudy) -> Answer | None:
     if not (attacks and (found := [c for c in compare_under(attacks, study) if c.strength and c.verdict])):
         return None
     caution = ["Only one attack was tried, and one may fail on a weak network."] if attacks.is_one_attack else []
-    text, seeds = " ".join(_in_brief(found) + caution), _seeds([len(c.differences) for c in found])
+    text = " ".join(_in_brief(found) + caution)
+    seeds = _seeds([len(c.differences) for c in found])
     return Answer(study.name, f"Does any withstand attacks better than {study.baseline}?", text, seeds, attacks.name)
 
 
@@ -103,7 +105,8 @@ def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
     if not (judged := [comparison for comparison in comparisons if comparison.verdict]):
         return [f"There is no verdict before {LEAST_PAIRS} seeds."]
     real = [comparison for word in (BETTER, WORSE) for comparison in judged if comparison.word == word]
-    unit, places = "strength" if judged[0].strength else "data set", len(set(map(place, judged)))
+    unit = "strength" if judged[0].strength else "data set"
+    places = len(set(map(place, judged)))
     found = group(real, lambda c: (c.word, c.control.label, c.arm.label)).items()
     where = {key: _where(list(map(place, own)), places, unit) for key, own in found}
     sentences = [

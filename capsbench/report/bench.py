@@ -54,7 +54,7 @@ def _cost_rows(bench: Bench) -> list[list[Entry]]:
     rows = []
     for m in bench.measurements:
         if not m.error and m.path != "peer":
-            how = [*m.execution.kernels, *["CUDA graph"] * m.execution.cuda_graph]
+            how = [*m.execution.kernels, "CUDA graph"] if m.execution.cuda_graph else m.execution.kernels
             memory = [_number(value, 1e-6, 0) for value in (m.peak_memory_bytes, m.router_memory_bytes)]
             start, flops = _number(m.first_step_seconds, 1, 1), _number(m.flops, 1e-6, 1)
             rows.append([*_labels(m), *memory, start, Entry(", ".join(how) or BLANK), flops])

@@ -75,7 +75,8 @@ def build_report(
     tables: list[Table] = []
     for study in studies:
         for table, stem in _study_tables(study, studies, results.benches):
-            name, title = distinct_name(stem, study, {other.name for other in tables}), f"{table.title}: {study.title}"
+            name = distinct_name(stem, study, {other.name for other in tables})
+            title = f"{table.title}: {study.title}"
             tables.append(replace(table, name=name, title=title, study=study, columns=_columns(table, study)))
     tables += [tuning.tuning_table(protocol, tried, results.index) for protocol, tried in searches.items()]
     tables += [table for n, bench in enumerate(results.benches, 1) for table in bench_tables(bench, f"bench-{n}")]
@@ -130,7 +131,8 @@ def _study_tables(
     tables = [accuracy.accuracy_table(arms, supported(study)), verdicts.verdict_table(study)]
     tables += [verdicts.ranking_table(study), evidence.assignment_table(arms), *speed.throughput_tables(arms, benches)]
     for probes in probe_groups(arms) if is_probed_first(study, studies) else ():
-        name, title = slug(f"probe verdicts {probes.name} {probes.images}"), f"Verdicts under {probes.name}"
+        name = slug(f"probe verdicts {probes.name} {probes.images}")
+        title = f"Verdicts under {probes.name}"
         under = verdicts.probe_verdict_table(compare_under(probes, study), study.statement.margin, name, title)
         tables += [probe_table(probes, arms), under]
     yield from ((table, f"{table.name}-{slug(study.protocol)}") for table in tables if not table.is_blank)

@@ -203,7 +203,8 @@ def _row(claim: PublishedFigure, arms: Sequence[Arm], predictions: Predictions) 
     if arm:
         errors = [100 * (1 - accuracy) for accuracy in _accuracies(claim, arm, predictions)]
         lacking = {"matched": "mark never reached", "ensemble": f"needs {ENSEMBLE} runs' predictions"}
-        ours, verdict = Entry(lacking.get(claim.measure, "no result"), arm=arm), rule(errors, claim)
+        ours = Entry(lacking.get(claim.measure, "no result"), arm=arm)
+        verdict = rule(errors, claim)
         if errors:
             mean, spread = fmean(errors), stdev(errors) if len(errors) > 1 else None
             text = f"{mean:.2f}{'' if spread is None else f' ± {spread:.3f}'} (n={len(errors)})"

@@ -28,11 +28,13 @@ Plot = Callable[[Axes, pd.DataFrame, dict[str, Style]], None]
 def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: dict[str, str]) -> Figure:
     """`frame` has the columns panel, arm, x and y. One router with several sets of options changes its dashes."""
     styles: dict[str, Style] = {}
+    is_crowded = len(set(colours.values())) > MOST_COLOURS  # then each arm has a marker of its own too
     for arm, colour in colours.items():
         variant = sum(style["color"] == colour for style in styles.values())
-        marker = MARKERS[(variant + len(styles) * (len(set(colours.values())) > MOST_COLOURS)) % len(MARKERS)]
+        marker = MARKERS[(variant + len(styles) if is_crowded else variant) % len(MARKERS)]
         styles[arm] = {"color": colour, "linestyle": DASHES[variant % 4], "marker": marker}
-    panels, has_rows = list(frame.groupby("panel", sort=False))[:MOST_PANELS], plot is rows
+    panels = list(frame.groupby("panel", sort=False))[:MOST_PANELS]
+    has_rows = plot is rows
     columns = 2 if len(panels) > 2 and not has_rows else 1
     labels = [textwrap.fill(arm, LEGEND_CHARACTERS - 6) for arm in styles]
     across = max(1, min(len(labels), LEGEND_CHARACTERS // (6 + max(map(len, labels)))))
@@ -80,7 +82,9 @@ def rows(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
 def curves(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
     """The mean and standard deviation over seeds."""
     for arm, own in panel.groupby("arm", sort=False):
-        mean, spread, style = own.groupby("x").y.mean(), own.groupby("x").y.std(), styles[str(arm)]
+        mean = own.groupby("x").y.mean()
+        spread = own.groupby("x").y.std()
+        style = styles[str(arm)]
         axes.plot(mean, **style)[0].set_markevery(math.ceil(len(mean) / MOST_MARKERS))
         axes.fill_between(mean.index, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
 

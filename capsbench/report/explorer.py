@@ -18,7 +18,8 @@ def explorer_page(runs: Sequence[tuple[Record, Couplings]], links: dict[str, str
     """Runs of one preset that saw the same examples stand side by side."""
 
     def setting(run: tuple[Record, Couplings]) -> tuple[object, ...]:
-        settings, scenes = run[0].settings, [example.model_dump_json(include=SCENE) for example in run[1].examples]
+        settings = run[0].settings
+        scenes = [example.model_dump_json(include=SCENE) for example in run[1].examples]
         return dataset_order(settings.dataset), settings.preset, *scenes
 
     sets = [_side_by_side(alike) for _, alike in sorted(group(runs, setting).items())]

@@ -138,7 +138,9 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
         rungs = group((arm for arm in arms if axis in _difficulty(arm)), lambda arm: arm.dataset)
         if len(rungs) > 1:
             shown = [arm for own in rungs.values() for arm in (replace(own[0], label=ORACLE), *own)]
-            name, caption, of_arm = f"ladder-{slug(axis)}", f"Test accuracy against {axis}", partial(points, axis)
+            name = f"ladder-{slug(axis)}"
+            caption = f"Test accuracy against {axis}"
+            of_arm = partial(points, axis)
             chart = Chart(name, caption, drawing.steps, axis.capitalize(), ACCURACY, of_arm, None, EACH_SEED)
             yield chart, [replace(arm, dataset=next(iter(rungs))) for arm in shown]
 
@@ -164,7 +166,8 @@ def _differences(study: JudgedStudy) -> Chart:
     control = controls.pop() if len(controls) == 1 and "=" not in study.baseline else "its control"
     has_interval = any(comparison.verdict for comparison in found.values())
     shown = "the mean, its uncorrected 95% interval, and each seed" if has_interval else EACH_SEED
-    caption, x = f"The paired difference from {control}", f"Points of accuracy over {control}"
+    caption = f"The paired difference from {control}"
+    x = f"Points of accuracy over {control}"
     return Chart("differences", caption, drawing.rows, x, "", points, None, shown)
 
 
@@ -214,7 +217,8 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
 
 def _against(report: Report, names: tuple[str, ...], arms: Sequence[Arm]) -> Chart:
     """Accuracy against a setting that was swept; for depth, also speed, on the machine that timed the most."""
-    name, machines = names[-1], [machine for arm in arms for machine in throughputs(arm, report.benches)]
+    name = names[-1]
+    machines = [machine for arm in arms for machine in throughputs(arm, report.benches)]
     machine = max(sorted(machines), key=machines.count, default="")
     # The last benchmark to time an arm serves, so that a curve comes from one if any timed all of it.
     benches = sorted(report.benches, key=lambda bench: sum(machine in throughputs(arm, [bench]) for arm in arms))

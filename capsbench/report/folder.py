@@ -78,7 +78,8 @@ def _copy_pictures(study: JudgedStudy, report: Report, folder: Path) -> Iterator
     for arm in study.arms:
         for record in [record for record in arm.done if record.run_id in report.folders and found(record)][:1]:
             for file, caption in found(record).items():
-                name, copies = f"pictures/{record.run_id}-{file.stem}", [file, *file.parent.glob(f"{file.stem}.pdf")]
+                name = f"pictures/{record.run_id}-{file.stem}"
+                copies = [file, *file.parent.glob(f"{file.stem}.pdf")]
                 _write(folder, {f"{name}{copy.suffix}": copy.read_bytes() for copy in copies})
                 yield Picture(name, f"{caption}: {arm.label} on {arm.dataset}.", study, False, len(copies) > 1)
 

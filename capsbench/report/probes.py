@@ -23,5 +23,6 @@ def probe_table(probes: ProbeGroup, arms: Sequence[Arm]) -> Table:
     rows = [[Entry(arm.dataset), Entry(arm.label), *map(partial(at, arm), strengths)] for arm in probed]
     notes = [f"Columns: {probes.unit or 'strength'}. On a fixed {probes.images:,} test images."]
     notes += [ONE_ATTACK_NOTE] if probes.is_one_attack else [STRONGEST_NOTE] if len(probes.probes) > 1 else []
-    name, columns = slug(f"probe {probes.name} {probes.images}"), ["Data set", "Router", *map(typed, strengths)]
+    name = slug(f"probe {probes.name} {probes.images}")
+    columns = ["Data set", "Router", *map(typed, strengths)]
     return Table(name, f"Accuracy (%) under {probes.name}", columns, rows, 2, notes)

@@ -63,7 +63,8 @@ def site_pages(report: Report, pictures: Sequence[Picture], reproduce: str) -> I
     others = [Block(title, [t for t in report.tables if t.section in own]) for title, own in OTHER_PAGES.items()]
     others[-1].pictures = [picture for picture in pictures if picture.study is None]
     others, explored = [block for block in others if block.tables], _explored(report)
-    titles = [*["Routing explorer"] * bool(explored), *(block.title for block in others)]
+    titles = ["Routing explorer"] if explored else []
+    titles += [block.title for block in others]
     titles += ["Exploratory runs"] if loose and declared else []
     links = {"Questions": "index.html"} | {title: f"{slug(title.replace(chr(39), ''))}.html" for title in titles}
 
@@ -93,7 +94,8 @@ def _study_part(study: JudgedStudy, report: Report, pictures: Sequence[Picture])
         (t for t in tables if t.section in ("leaderboard", "accuracy")),
         key=lambda t: not study.is_ranked or t.section != "leaderboard",
     )[:1]
-    top, folds = Block("", first or tables[:1], charts[:1]), {title: Block(title) for title in FOLDS}
+    top = Block("", first or tables[:1], charts[:1])
+    folds = {title: Block(title) for title in FOLDS}
     for title, sections in FOLDS.items():
         folds[title].tables = [table for table in tables if table.section in sections and table not in top.tables]
     for chart in charts[1:]:

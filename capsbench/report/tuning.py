@@ -31,7 +31,8 @@ def tuning_arms(index: RunIndex, baseline: str, names: Mapping[str, str]) -> dic
 def tuning_table(protocol: str, arms: Sequence[Arm], index: RunIndex) -> Table:
     rates, rows = sorted({arm.settings.lr for arm in arms}), []
     for (dataset, router), tried in group(arms, lambda arm: (arm.dataset, arm.router)).items():
-        entries, found = {arm.settings.lr: _validation(arm) for arm in tried}, search(tried[0].settings, index)
+        entries = {arm.settings.lr: _validation(arm) for arm in tried}
+        found = search(tried[0].settings, index)
         chosen = "not yet" if found.rate is None else "failed" if found.has_failed else typed(found.rate)
         choice = Entry(f"{chosen}, the limit" if found.at_edge and not found.has_failed else chosen, found.rate)
         rows.append([Entry(dataset), Entry(router), choice, *(entries.get(rate, Entry("")) for rate in rates)])

@@ -24,7 +24,8 @@ def calibrate(network: nn.Module, *inputs: Tensor) -> None:
 
     A router that normalises its poses has no such scale, and gets the one that unrouted, squashed votes need.
     """
-    routers, buffers = routers_in(network), {name: x.clone() for name, x in network.named_buffers()}
+    routers = routers_in(network)
+    buffers = {name: x.clone() for name, x in network.named_buffers()}
     with torch.random.fork_rng(devices=[]):
         for router in routers:
             torch.default_generator.manual_seed(0)
@@ -45,7 +46,8 @@ def _calibrate(router: Router, children: tuple[Tensor, ...], length: float) -> N
         return mean_length
 
     unrouted = length_at(lambda: squash(votes_of(router, router.votes_type, *children).uniform()))
-    routed, scale = length_at(lambda: router(*children).pose), _bisect(unrouted, length, 1, REACH)
+    routed = length_at(lambda: router(*children).pose)
+    scale = _bisect(unrouted, length, 1, REACH)
     if routed(scale / 16) < length < routed(scale * 16):
         scale = _bisect(routed, length, scale, 16)
     router.weight.copy_(scale * start)

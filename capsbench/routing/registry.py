@@ -35,7 +35,8 @@ def make_router(
 
 
 def router_of_shape(name: str | Path | type[Router], shape: Shape, options: Mapping[str, Any]) -> Router:
-    kind, shown = _class_of(name), name.__name__ if isinstance(name, type) else Path(name).stem
+    kind = _class_of(name)
+    shown = name.__name__ if isinstance(name, type) else Path(name).stem
     return kind(shape, check_options(shown, kind, options))
 
 

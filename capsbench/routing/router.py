@@ -158,7 +158,8 @@ def votes_of(router: Router, votes_type: type[Votes], u: Tensor, activation: Ten
         weight = as_vector_weights(weight, in_dim)
     if weight.shape[0] < children:  # shared over positions
         weight = weight.repeat(children // weight.shape[0], 1, 1, 1)
-    dtype, bf16 = torch.promote_types(weight.dtype, torch.float32), torch.is_autocast_enabled(_device_type(u))
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    bf16 = torch.is_autocast_enabled(_device_type(u))
     votes = votes_type(u.to(dtype), weight.to(dtype), router.options.zero_logit, bf16)
     if activation is not None:
         votes.activation = activation.to(dtype)

@@ -53,7 +53,8 @@ def from_class(kind: str, given: Any, base: type) -> Extension:
     package, _, stem = given.__module__.rpartition(".")
     if package == builtin_package(kind) and stem.replace("_", "-") in builtin(kind):
         return find(kind, stem)
-    title, remedy = f"The {noun(kind)} {given.__name__}", "Put it in a file, with all that it reads, to avoid that."
+    title = f"The {noun(kind)} {given.__name__}"
+    remedy = "Put it in a file, with all that it reads, to avoid that."
     for store, is_source in ((_its_file, True), (_written_out, True), (_pickled_into_source, False)):
         with suppress(Exception):  # any of these may run the user's code
             extension = store(kind, given, base)
@@ -184,7 +185,8 @@ def _definition(value: type | FunctionType) -> tuple[ast.AST, dict[str, Any]]:
     code, everything = functions[0].__code__, functions[0].__globals__
     tree = ast.parse("".join(linecache.getlines(code.co_filename, everything)))
     # The text may have been edited since. A notebook compiles each statement alone, and to other code.
-    parts, flags = [tree, *(ast.Module([line], []) for line in tree.body)], __future__.annotations.compiler_flag
+    parts = [tree, *(ast.Module([line], []) for line in tree.body)]
+    flags = __future__.annotations.compiler_flag
     compiled = {c for part in parts for c in _nested(compile(part, "", "exec", code.co_flags & flags, True))}
     if not all(function.__code__ in compiled for function in functions):
         raise LookupError("its source is not what runs")

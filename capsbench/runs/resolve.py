@@ -41,7 +41,8 @@ def resolve(choices: Choices, bf16: bool = False) -> Settings:
 
 def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, dict[str, str]]:
     """The settings without the choices that do not apply, and for each of those a message."""
-    data, preset_name = find_dataset(choices.get("dataset", "mnist")), choices.get("preset", "standard")
+    data = find_dataset(choices.get("dataset", "mnist"))
+    preset_name = choices.get("preset", "standard")
     holds = _input_of(data)
     preset: Choices = preset_values(preset_name, data.extension, holds) | {"input": holds}
     extensions, defaults, reasons = _parts(preset | choices)

@@ -239,7 +239,8 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
     test = evaluator.score(splits.test, reconstruct=True)
     if not (test.presence.isfinite().all() and math.isfinite(test.reconstruction_mse or 0)):
         raise NotFinite("The trained network's outputs are not finite.")
-    guesses, classes = predicted(test.presence, test.labels.shape[1]), len(splits.dataset.classes)
+    guesses = predicted(test.presence, test.labels.shape[1])
+    classes = len(splits.dataset.classes)
     counts = test.labels.flatten().bincount(minlength=classes)
     found = test.labels[is_right(test.presence, test.labels)].flatten().bincount(minlength=classes)
     metrics = Metrics(
@@ -255,7 +256,8 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
         parameters=count_parameters(training.network),
         flops=measure_flops(record.settings, task_of(splits)),
     )
-    record.metrics, record.evidence = metrics, gather_evidence(evaluator, splits.familiar)
+    record.metrics = metrics
+    record.evidence = gather_evidence(evaluator, splits.familiar)
     if truth := splits.dataset.truth:
         record.evidence.assignment = score_assignment(evaluator, splits.test, truth, classes)
     assert record.data

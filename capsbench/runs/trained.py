@@ -61,7 +61,8 @@ class TrainedModel(nn.Module):
         try:
             return exportable(self.network(images))
         except (UserError, RuntimeError) as error:
-            if list(images.shape[1:]) == (wanted := list(self.data.image[self.takes_capsules :])):
+            wanted = list(self.data.image[1:] if self.takes_capsules else self.data.image)
+            if list(images.shape[1:]) == wanted:
                 raise
             advice = "" if self.takes_capsules else " model.preprocess resizes images."
             raise UserError(

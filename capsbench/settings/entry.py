@@ -14,7 +14,8 @@ REHEARSAL: dict[str, Grid] = {"digits": {"max_steps": [60], "batch_size": [32]},
 
 
 def entry(router: str, options: Grid, datasets: Sequence[str] = ()) -> Study:
-    wanted, suites = [find_dataset(dataset).name for dataset in datasets], [declare(name) for name in SUITES]
+    wanted = [find_dataset(dataset).name for dataset in datasets]
+    suites = [declare(name) for name in SUITES]
     study = next((suite for suite in suites if set(wanted) <= set(datasets_of(suite))), None)
     if study is None:
         known = "; or ".join(", ".join(datasets_of(suite)) for suite in suites)

@@ -33,14 +33,14 @@ def find_dataset(reference: str | Extension) -> FoundData:
         return FoundData(reference, None, reference)
     try:
         found = find("dataset", reference)
-        return FoundData(found.name + ".py" * (found.path is not None), found)
+        return FoundData(f"{found.name}.py" if found.path else found.name, found)
     except UserError:
         path = Path(str(reference)).expanduser()
         if path.suffix.lower() == ".py":
             raise
         if reference and path.exists():
             path = path.resolve()
-            return FoundData(path.name + "/" * path.is_dir(), None, str(path))
+            return FoundData(f"{path.name}/" if path.is_dir() else path.name, None, str(path))
         if len(path.parts) > 1 or path.suffix:
             raise UserError(f"The data set {reference} does not exist.") from None
         raise

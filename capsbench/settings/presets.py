@@ -67,7 +67,8 @@ def preset_of(settings: Settings) -> dict[str, Any]:
 
 def departures(settings: Settings) -> dict[str, Any]:
     """The settings of the protocol that differ from the preset's. A network with no router is a row, not a protocol."""
-    preset, names = preset_of(settings), CHOICES.keys() - _NOT_PROTOCOL - (set() if settings.has_router else {"model"})
+    preset = preset_of(settings)
+    names = CHOICES.keys() - _NOT_PROTOCOL - (set() if settings.has_router else {"model"})
     names -= {name for name in ("scale_votes", "stride") if not settings.takes(name)}
     names -= {"stride"} - {*settings.extension("backbone").declared("takes", ())}
     values = {

@@ -91,7 +91,8 @@ def declare(
     **statement: Any,
 ) -> Study:
     """A study's file, by default `main`, with what a user gave beside it. `seeds` is a count."""
-    axes, given = axes or {}, {key: value for key, value in statement.items() if value is not None}
+    axes = axes or {}
+    given = {key: value for key, value in statement.items() if value is not None}
     overrides = _overrides(axes, seeds, tune, tune_on)
     path = shipped_studies().get(str(reference or "main")) or Path(reference or "").expanduser()
     if not path.suffix and not path.is_file():
@@ -173,7 +174,8 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Grid]]:
         table = tomllib.loads(content.decode(json.detect_encoding(content), errors="replace"))
         if not table:
             raise UserError("it is empty.")
-        statement, parts = {key: table.pop(key) for key in STATEMENT if key in table}, table.pop("grid", [{}])
+        statement = {key: table.pop(key) for key in STATEMENT if key in table}
+        parts = table.pop("grid", [{}])
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
             raise UserError("write each grid under a line [[grid]].")
         _stated({"name": path.stem} | statement)

@@ -80,7 +80,8 @@ def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
         return settings if hashes[key] in unavailable else simplified(settings, data_dir)
 
     for row in plan.rows:
-        row.settings, row.tuned_on = attached(row.settings), (proxy := row.tuned_on and attached(row.tuned_on))
+        row.settings = attached(row.settings)
+        row.tuned_on = proxy = row.tuned_on and attached(row.tuned_on)
         if proxy and proxy.data_hash not in unavailable and not prepare(proxy, data_dir).validation_images:
             raise UserError(
                 f"Tuning goes by validation images, and these settings hold none of {proxy.dataset} out. "
@@ -115,7 +116,8 @@ def estimate_seconds(
             measured[record.settings.model_dump_json(include=SPEED)].append(record.metrics.train_images_per_second)
     rates = {key: median(values) for key, values in measured.items()}
 
-    seconds, flop_rate = 0.0, matmul_rate(device) * SHARE_OF_MATMUL_RATE.get(device.type, 0.1)
+    seconds = 0.0
+    flop_rate = matmul_rate(device) * SHARE_OF_MATMUL_RATE.get(device.type, 0.1)
     for run in runs:
         task, images = _size_of(run, data_dir)
         speed, network = (run.model_dump_json(include=names) for names in (SPEED, NETWORK))

@@ -59,7 +59,8 @@ def run_study(study: Study, runtime: Runtime, resources: Resources, stop: Stop, 
 def preview(study: Study, runtime: Runtime, resources: Resources, estimate: bool = True) -> Preview:
     """Nothing is downloaded or written."""
     plan, runtime, devices = _planned(study, runtime, resources)
-    absent, results = attach_data(plan, runtime.data_dir, fetch=False), read_results(runtime.results_dir)
+    absent = attach_data(plan, runtime.data_dir, fetch=False)
+    results = read_results(runtime.results_dir)
     rows = shard_of(plan.rows, *resources.shard) if resources.shard else plan.rows
     planned = planned_runs(rows, results.index)
     unsized = absent - {
@@ -95,7 +96,8 @@ def _run_plan(
     stop: Stop,
     mlflow: bool,
 ) -> list[RunState]:
-    absent, results_dir = attach_data(plan, runtime.data_dir, may_fetch), runtime.results_dir
+    absent = attach_data(plan, runtime.data_dir, may_fetch)
+    results_dir = runtime.results_dir
     rows = shard_of(plan.rows, *resources.shard) if resources.shard else plan.rows
     save_plan(plan, results_dir)
     named = merged(plans := read_plans(results_dir)[0]).get(plan.design, plan)

@@ -73,7 +73,8 @@ def run_on_slurm(runs: Sequence[Settings], runtime: Runtime, cluster: Cluster, s
 
 def share_out(runs: Sequence[Settings], runtime: Runtime, gpus: int, deadline: float | None) -> list[Job]:
     """A run for each GPU of a job, and more where the array would be too long."""
-    count, devices = min(MAX_ARRAY, math.ceil(len(runs) / max(1, gpus))), [f"cuda:{n}" for n in range(gpus)]
+    count = min(MAX_ARRAY, math.ceil(len(runs) / max(1, gpus)))
+    devices = [f"cuda:{n}" for n in range(gpus)]
     return [Job(runs[n::count], runtime, deadline, devices) for n in range(count)]
 
 

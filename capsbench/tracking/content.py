@@ -110,7 +110,8 @@ def _metrics(record: Record) -> Iterator[tuple[str, float, int]]:
 def _probe_metrics(result: ProbeResult) -> Iterator[tuple[str, float, int]]:
     """Curves whose step is the strength. A step is a whole number, so a fraction is given in thousandths."""
     scale = 1 if all(float(point.strength).is_integer() for point in result.points) else 1000
-    chart, unit = f"probe/{result.probe} on {result.images} images", result.unit or "strength"
+    chart = f"probe/{result.probe} on {result.images} images"
+    unit = result.unit or "strength"
     for point in result.points:
         for name, value in point.measures.items():
             if isinstance(value, list):

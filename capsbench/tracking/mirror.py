@@ -50,7 +50,9 @@ class Mirror:
         self._waiting: dict[str, tuple[RunFolder, Record]] = {}  # only a run's latest state is sent
         self._unfinished: dict[str, tuple[RunFolder, Record]] = {}
         self._stopped: set[str] = set()
-        self._changed, self._is_sending, self._has_warned = threading.Condition(), False, False
+        self._changed = threading.Condition()
+        self._is_sending = False
+        self._has_warned = False
 
     def __enter__(self) -> "Mirror":
         if self.is_on and server_uri():

@@ -29,7 +29,8 @@ def seconds_for(work: Callable[[], object], device: torch.device, calls: int = 1
 
 def matmul_rate(device: torch.device) -> float:
     """FLOP a second, in the fastest precision that the tuned path uses there."""
-    side, dtype = (MATMUL_SIDES[device.type != "cpu"], torch.bfloat16 if has_bf16(device) else torch.float32)
+    side = MATMUL_SIDES[0 if device.type == "cpu" else 1]
+    dtype = torch.bfloat16 if has_bf16(device) else torch.float32
     matrix = torch.randn(side, side, dtype=dtype, device=device)
     return 2 * side**3 / min(seconds_for(lambda: matrix @ matrix, device) for _ in range(6))
 

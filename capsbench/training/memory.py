@@ -19,7 +19,8 @@ HEADROOM = 2
 @contextmanager
 def explaining_memory(settings: Settings, task: Task, batch: int, device: torch.device) -> Iterator[None]:
     """Refuses at once what cannot fit, since a CPU's system would kill the process without a word."""
-    footprint, memory = network_class(settings).footprint(settings, task, batch), free_memory(device)
+    footprint = network_class(settings).footprint(settings, task, batch)
+    memory = free_memory(device)
     try:
         if footprint.bytes <= memory.free:
             yield

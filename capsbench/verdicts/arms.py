@@ -113,6 +113,8 @@ class Arm:
             return "untuned"
         if self.tuning.has_failed:
             return "tuning failed"
+        if self.settings.folds and "dataset" not in self.tuning.proxy:
+            return "rate chosen on test folds"
         if self.tuning.proxy:
             return "short tuning" if self.tuning.proxy.keys() & {"max_steps", "epochs"} else "borrowed rate"
         return "" if min(self.tuning.scores) < self.settings.lr < max(self.tuning.scores) else "untuned"
@@ -122,7 +124,8 @@ class Arm:
         """How far validation accuracy moved, on average, from its own rate to the two beside it."""
         if self.caveat or not self.tuning:
             return 0
-        scores, place = list(self.tuning.scores.values()), list(self.tuning.scores).index(self.settings.lr)
+        scores = list(self.tuning.scores.values())
+        place = list(self.tuning.scores).index(self.settings.lr)
         beside = [score for score in (scores[place - 1], scores[place + 1]) if score is not None]
         return fmean([abs((scores[place] or 0) - score) for score in beside] or [0])
 
@@ -171,7 +174,8 @@ def without(values: Mapping[str, Any], *names: object) -> Choices:
 
 def protocol_name(conditions: Mapping[str, Any]) -> str:
     """Such as `small (capsule_layers=2), tuned`."""
-    changes, version = without(conditions, "preset", "chosen", "protocol_version"), conditions.get("protocol_version")
+    changes = without(conditions, "preset", "chosen", "protocol_version")
+    version = conditions.get("protocol_version")
     marks = conditions.get("chosen"), version and f"protocol version {version}"
     return ", ".join([qualified(conditions.get("preset", "several presets"), changes), *filter(None, marks)])
 
@@ -242,7 +246,8 @@ def labelled(arms: Sequence[Arm], baseline: str | None, names: Mapping[str, str]
                 arm.label = qualified(arm.label, {"lr": arm.settings.lr})
 
     def order(arm: Arm) -> tuple[Any, ...]:
-        settings, changes = arm.settings, sorted(without(arm.conditions, "preset", *everywhere))
+        settings = arm.settings
+        changes = sorted(without(arm.conditions, "preset", *everywhere))
         conditions = PRESET_ORDER.index(settings.preset), [(name, arm.rank(name)) for name in changes]
         router = settings.method != baseline, not settings.has_router, settings.method, arm.label
         return dataset_order(arm.dataset), conditions, router

@@ -116,7 +116,8 @@ def _losers(comparisons: Iterable[Comparison]) -> Iterable[Arm]:
 
 def _marks(comparison: Comparison, verdict: Verdict | None, margin: float) -> Iterable[str]:
     if verdict and verdict.is_real:
-        size, moved = abs(verdict.difference), max(comparison.arm.rate_effect, comparison.control.rate_effect)
+        size = abs(verdict.difference)
+        moved = max(comparison.arm.rate_effect, comparison.control.rate_effect)
         if size < margin and verdict.word != NEGLIGIBLE:
             yield PERHAPS_NEGLIGIBLE
         if size < moved and comparison.probe is None:

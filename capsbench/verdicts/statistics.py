@@ -46,7 +46,8 @@ def judge(
             verdicts.append(None)
             continue
         error, strictest = spread / math.sqrt(n), ALPHA / len(family)
-        reach, detectable = _critical(n - 1, ALPHA) * error, _detectable_t(n - 1, strictest) * error
+        reach = _critical(n - 1, ALPHA) * error
+        detectable = _detectable_t(n - 1, strictest) * error
         seeds_help = word == UNDECIDED and not has_folds
         needed = max(n + 1, _seeds_to_decide(mean, spread, margin, strictest)) if seeds_help else None
         interval = float(mean - reach), float(mean + reach)
@@ -57,10 +58,8 @@ def judge(
 def p_values(means: np.ndarray, spreads: np.ndarray, pairs: np.ndarray, margin: float) -> list[np.ndarray]:
     """Of a paired t-test, and of two one-sided tests against the margin. The last axis is Holm's family."""
     errors, freedoms = spreads / np.sqrt(pairs.clip(min=1)), (pairs - 1).clip(min=1)
-    different, equivalent = (
-        2 * stats.t.sf(abs(means) / errors, freedoms),
-        stats.t.sf((margin - abs(means)) / errors, freedoms),
-    )
+    different = 2 * stats.t.sf(abs(means) / errors, freedoms)
+    equivalent = stats.t.sf((margin - abs(means)) / errors, freedoms)
     return [holm(np.where(pairs < LEAST_PAIRS, 1, p)) for p in (different, equivalent)]
 
 

@@ -58,7 +58,8 @@ class JudgedStudy:
     @property
     def progress(self) -> str:
         """Empty once it is whole."""
-        planned, left = sum(len(arm.seeds) for arm in self.arms), sum(len(arm.unfilled) for arm in self.arms)
+        planned = sum(len(arm.seeds) for arm in self.arms)
+        left = sum(len(arm.unfilled) for arm in self.arms)
         return f"{planned - left} of its {planned} runs have ended" if left else ""
 
     @property
@@ -110,7 +111,8 @@ def judge_studies(
     )
     for _, arms in sorted(by_preset.items()):
         own = [arm for arm in arms if arm.key_without(selected or "") in loose]
-        others, aged = [arm for arm in arms if arm not in own], _older_versions(index.records) | names
+        others = [arm for arm in arms if arm not in own]
+        aged = _older_versions(index.records) | names
         found += [_exploratory(chosen(own), chosen(others), baseline or BASELINE, aged)] if own else []
     return found
 
@@ -120,10 +122,8 @@ def _declared(
 ) -> JudgedStudy:
     status: Literal["planned", "other baseline"] = "planned"
     if baseline and baseline != _method(study.baseline, arms):
-        status, study = (
-            "other baseline",
-            study.model_copy(update={"baseline": baseline, "comparisons": [f"{EACH} vs {baseline}"]}),
-        )
+        status = "other baseline"
+        study = study.model_copy(update={"baseline": baseline, "comparisons": [f"{EACH} vs {baseline}"]})
         if not any(arm.settings.method == baseline for arm in arms):
             arms = [*arms, *dict.fromkeys(control for _, control in pairs_of(study.comparisons, arms, everything))]
     arms = labelled(arms, _method(study.baseline, arms), names)

@@ -71,6 +71,14 @@ def test_routers_meet_at_their_own_rates_and_tuning_runs_enter_no_verdict():
     assert untuned["verdicts-standard"][0][7] == "worse (untuned)"
 
 
+def test_a_rate_that_was_chosen_across_folds_is_named_in_the_verdict():
+    made = []
+    for router, accuracy in (("none", 0.8), ("em", 0.9)):
+        found, runs = searched(peak_at(0), router=router, folds=3)
+        made += runs + [fake_record(accuracy, router=router, lr=found.rate, folds=3, seed=s) for s in range(3)]
+    assert report_of(Results(made)).tables[1].rows[0][7].text == "better (rate chosen on test folds)"
+
+
 def test_a_borrowed_rate_is_named_in_the_verdict():
     made, rows = [], []
     for router, best in (("none", 0), ("em", 1)):
