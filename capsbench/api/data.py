@@ -18,9 +18,10 @@ class State(NamedTuple):
 
 
 def data_state(dataset: Extension, data_dir: Path, fetch: bool) -> State:
-    missing = [archive for archive in archives(dataset, data_dir) if not archive.is_unpacked(data_dir)]
-    if not missing and dataset.declared("input", "images") == "capsules" and not archives(dataset, data_dir):
+    needed = archives(dataset, data_dir)
+    if not needed and dataset.declared("input", "images") == "capsules":
         return State([])  # it is generated, which takes a while and verifies nothing
+    missing = [archive for archive in needed if not archive.is_unpacked(data_dir)]
     return State([], len(load_source(dataset, data_dir).train.labels)) if fetch or not missing else State(missing)
 
 

@@ -29,14 +29,17 @@ def read_rows(path: Path) -> tuple[list[list[str]], bool]:
 
 def pixel_table(path: Path) -> dict[str, np.ndarray] | None:
     """A column for each pixel of a square grey image, as Kaggle has MNIST. None for any other table."""
-    from pandas import read_csv
-
+    if path.suffix.lower() == ".jsonl":
+        return None
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding, errors="replace") as text:
         counts = [(line.count(mark), -n, mark) for n, line in enumerate(islice(text, 10)) for mark in DELIMITERS]
-    if path.suffix.lower() == ".jsonl" or (widest := max(counts, default=(0, 0, "")))[0] < LEAST_PIXELS - 1:
+    if (widest := max(counts, default=(0, 0, "")))[0] < LEAST_PIXELS - 1:
         return None
+
+    from pandas import read_csv
+
     require_memory(path, path.stat().st_size, "Use fewer images.")
     form = {"sep": widest[2], "skiprows": -widest[1], "encoding": encoding, "skipinitialspace": True}
     try:

@@ -82,8 +82,8 @@ def rows(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
 def curves(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
     """The mean and standard deviation over seeds."""
     for arm, own in panel.groupby("arm", sort=False):
-        mean = own.groupby("x").y.mean()
-        spread = own.groupby("x").y.std()
+        by_x = own.groupby("x").y
+        mean, spread = by_x.mean(), by_x.std()
         style = styles[str(arm)]
         axes.plot(mean, **style)[0].set_markevery(math.ceil(len(mean) / MOST_MARKERS))
         axes.fill_between(mean.index, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)

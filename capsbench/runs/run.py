@@ -256,8 +256,8 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
         parameters=count_parameters(training.network),
         flops=measure_flops(record.settings, task_of(splits)),
     )
+    record.evidence = gather_evidence(evaluator, splits.familiar)  # first: a stop here must leave no metrics
     record.metrics = metrics
-    record.evidence = gather_evidence(evaluator, splits.familiar)
     if truth := splits.dataset.truth:
         record.evidence.assignment = score_assignment(evaluator, splits.test, truth, classes)
     assert record.data

@@ -105,6 +105,7 @@ def judge_studies(
         found.append(_declared(study, chosen(arms), baseline, chosen(everything), names))
     found.sort(key=lambda study: min(PRESET_ORDER.index(arm.settings.preset) for arm in study.arms))
 
+    aged = _older_versions(index.records) | names
     by_preset = group(
         everything,
         lambda arm: (PRESET_ORDER.index(arm.settings.preset), -arm.settings.protocol_version, not arm.tuning),
@@ -112,7 +113,6 @@ def judge_studies(
     for _, arms in sorted(by_preset.items()):
         own = [arm for arm in arms if arm.key_without(selected or "") in loose]
         others = [arm for arm in arms if arm not in own]
-        aged = _older_versions(index.records) | names
         found += [_exploratory(chosen(own), chosen(others), baseline or BASELINE, aged)] if own else []
     return found
 

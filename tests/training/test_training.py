@@ -73,12 +73,10 @@ def test_fault_17_every_setting_changes_the_weights_and_the_name(name):
 
 def test_fault_17_no_setting_escapes_that_test():
     assert CHOICES.keys() - CHANGES.keys() == {
-        *(
-            "scale_votes",
-            "stride",
-            "group",
-            "folds",
-        ),  # these need other data, and tests/data/test_own_learning.py has them
+        "scale_votes",  # these four need other data, and tests/data/test_own_learning.py has them
+        "stride",
+        "group",
+        "folds",
         "dataset",
         "preset",
         "epochs",
