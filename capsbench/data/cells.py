@@ -18,6 +18,7 @@ from capsbench.errors import UserError
 from capsbench.limits import require_memory
 
 DELIMITERS = ",;\t|"
+SAMPLED_LINES = 100
 LEAST_PIXELS = 64  # of a table of them
 
 
@@ -34,17 +35,19 @@ def pixel_table(path: Path) -> dict[str, np.ndarray] | None:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding, errors="replace") as text:
-        counts = [(line.count(mark), -n, mark) for n, line in enumerate(islice(text, 10)) for mark in DELIMITERS]
-    if (widest := max(counts, default=(0, 0, "")))[0] < LEAST_PIXELS - 1:
+        lines = list(islice(text, SAMPLED_LINES))
+    delimiter = _delimiter(lines)
+    if not (wide := [number for number, line in enumerate(lines) if line.count(delimiter) >= LEAST_PIXELS - 1]):
         return None
 
     from pandas import read_csv
 
     require_memory(path, path.stat().st_size, "Use fewer images.")
-    form = {"sep": widest[2], "skiprows": -widest[1], "encoding": encoding, "skipinitialspace": True}
+    decimal = "," if delimiter != "," and any("," in lines[number] for number in wide[1:]) else "."
+    form = {"sep": delimiter, "decimal": decimal, "skiprows": wide[0], "encoding": encoding, "skipinitialspace": True}
     try:
         table = read_csv(path, **form).rename(columns=str.strip)
-        if not any(map(label_rank, table)) and all(name.replace(".", "").isdecimal() for name in table.columns[1:]):
+        if not any(map(label_rank, table)) and all(re.fullmatch(r"[\d.,]+", name) for name in table.columns[1:]):
             table = read_csv(path, header=None, **form).rename(columns=lambda number: str(number or "label"))
     except ValueError as error:
         raise UserError(f"{path} is not a table: {error}") from error
@@ -74,6 +77,11 @@ def _text(path: Path) -> tuple[str, bool]:
         return content.decode("cp1252", errors="replace"), False
 
 
+def _delimiter(lines: list[str]) -> str:
+    """The mark that most lines hold; of several, the commonest in the first."""
+    return max(DELIMITERS, key=lambda mark: (sum(mark in line for line in lines), "".join(lines[:1]).count(mark)))
+
+
 def _json_rows(path: Path, text: str) -> list[list[str]]:
     try:
         lines = [dict(json.loads(line)) for line in text.splitlines() if line.strip()]
@@ -86,8 +94,7 @@ def _json_rows(path: Path, text: str) -> list[list[str]]:
 
 def _rows(path: Path, text: str) -> list[list[str]]:
     text = re.sub(r'^"?sep=.+\n', "", re.sub(r"\r\n?", "\n", text)).strip("\ufeff\n ")
-    lines = text.split("\n")[:100]
-    delimiter = max(DELIMITERS, key=lambda mark: (sum(mark in line for line in lines), lines[0].count(mark)))
+    delimiter = _delimiter(text.split("\n")[:SAMPLED_LINES])
     try:
         rows = [
             [cell.strip() for cell in row]

@@ -18,7 +18,7 @@ from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices, router_options
 from capsbench.settings.definition import EXTENSIBLE, Settings
 from capsbench.settings.names import FoundData, find_dataset
-from capsbench.settings.presets import preset_values
+from capsbench.settings.presets import ONLY_IF_TAKEN, preset_values
 from capsbench.training.optimiser import Optimiser
 
 IMAGE_SETTINGS = ("image_size", "stride", "shift", "flip", "jitter", "crop")
@@ -70,7 +70,7 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
     values: Choices = (
         preset | defaults | chosen | {"data_path": data.path, "protocol_version": definition.PROTOCOL_VERSION}
     )
-    values |= {name: definition.CHOICES[name].default for name in ("scale_votes", "stride") if name in reasons}
+    values |= {name: definition.CHOICES[name].default for name in ONLY_IF_TAKEN if name in reasons}
     if "epochs" in chosen and "max_steps" not in chosen:
         values["max_steps"] = None  # epochs replace a preset's fixed number of steps
     if values["hidden_types"] == values["types"] and preset["hidden_types"] is None:

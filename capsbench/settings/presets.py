@@ -43,6 +43,7 @@ _OWN_DATA: dict[str, dict[str, Any]] = {
     "images": {"scale_votes": True, "standardise": "dataset", "stride": None},
     "capsules": {"scale_votes": True},
 }
+ONLY_IF_TAKEN = ("scale_votes", "stride")  # of those, the ones that a network may lack
 
 _DEFAULTS: dict[str, Any] = {name: field.default for name, field in CHOICES.items()} | {"options": {}}
 _NOT_PROTOCOL = {"router", "dataset", "preset", "seed"}
@@ -69,7 +70,7 @@ def departures(settings: Settings) -> dict[str, Any]:
     """The settings of the protocol that differ from the preset's. A network with no router is a row, not a protocol."""
     preset = preset_of(settings)
     names = CHOICES.keys() - _NOT_PROTOCOL - (set() if settings.has_router else {"model"})
-    names -= {name for name in ("scale_votes", "stride") if not settings.takes(name)}
+    names -= {name for name in ONLY_IF_TAKEN if not settings.takes(name)}
     names -= {"stride"} - {*settings.extension("backbone").declared("takes", ())}
     values = {
         name: settings.extension(name).label if name in EXTENSIBLE else getattr(settings, name)

@@ -151,6 +151,8 @@ def test_fault_36_a_table_of_pixels(cli):
     assert (
         read("kaggle") == read("kaggle/train.csv") == read("bare.csv") == read("indexed.csv") == given((images, labels))
     )
+    (table / 255).assign(label=labels).to_csv("german.csv", index=False, sep=";", decimal=",")
+    assert read("german.csv") == given((images / 255, labels))
     table[:6].to_csv("kaggle/test.csv", index=False)
     assert "test       6 from x_test" in cli("data", "kaggle").out
 

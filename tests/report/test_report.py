@@ -65,10 +65,10 @@ def test_a_router_is_compared_with_the_baseline_that_shares_its_options():
 
 
 def test_two_data_sets_of_one_name_are_not_pooled():
-    first, second = fake_record(name="pets/"), fake_record(name="other/", seed=1)
-    second.settings = second.settings.model_copy(update={"dataset": "pets/"})
+    own = {"scale_votes": True, "standardise": "dataset", "stride": None}
+    first, second = fake_record(name="pets/", **own), fake_record(name="pets/", seed=1, **own)
     second.settings = second.settings.model_copy(update={"data_hash": "123456"})
-    assert next(iter(tables_of([first, second]).values())) == [["dynamic", "90.00 (n=1)", "90.00 (n=1)"]]
+    assert tables_of([first, second])["accuracy-standard"] == [["dynamic", "90.00 (n=1)", "90.00 (n=1)"]]
 
 
 def test_the_command_for_a_missing_cell_fills_it(cli):
