@@ -138,9 +138,8 @@ class _Prober:
         named = [run for run in done if self.source in (run[1].settings.method, run[1].settings.method_extension.name)]
         if not named and (Path(self.source).exists() or self.source != BASELINE):
             run = find_run(self.source, self.results_dir)
-            if not (run[1].data and record.data and run[1].data.image == record.data.image) or (
-                run[1].data.classes != record.data.classes
-            ):
+            theirs, ours = run[1].data, record.data
+            if not (theirs and ours and (theirs.image, theirs.classes) == (ours.image, ours.classes)):
                 raise UserError(f"The runs {run[1].run_id} and {record.run_id} differ in their images or classes.")
             return run, f" from {run[1].run_id}"
         own = record.settings
@@ -153,10 +152,9 @@ class _Prober:
 
 def _setup(record: Record) -> dict[str, Any]:
     """All but the router, and the rate that may have been tuned for it."""
-    return record.settings.model_dump(exclude={"seed", "lr", "model", "options", "router", "router_source", *_PLACES})
-
-
-_PLACES = ("router_path", "router_fingerprint", "data_path", "dataset", "paths", "sources")
+    method = {"model", "router", "router_source", "router_fingerprint", "options", "lr"}
+    places = {"dataset", "data_path", "router_path", "paths", "sources"}
+    return record.settings.model_dump(exclude={"seed", *method, *places})
 
 
 def _probe(given: Any, strengths: Sequence[float] | None) -> Extension:

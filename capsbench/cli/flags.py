@@ -50,6 +50,7 @@ _SWITCHES = {
     "shared_weights": "Share W over positions.",
 }
 UNGROUPED_FLAGS = 25
+OTHER_FLAGS = "Where and how it runs"
 FLAG_GROUPS = {
     "The experiment": "study router dataset preset seed seeds tune tune_on precision path",
     "The question": "name question baseline compare margin",
@@ -75,12 +76,8 @@ class Command(TyperCommand):
         if len(helps) <= UNGROUPED_FLAGS:
             return super().format_options(ctx, formatter)
         titles = {name: title for title, names in FLAG_GROUPS.items() for name in names.split()}
-        for title in (*FLAG_GROUPS, "Where and how it runs"):
-            if own := [
-                record
-                for param, record in helps.items()
-                if titles.get(param.name or "", "Where and how it runs") == title
-            ]:
+        for title in (*FLAG_GROUPS, OTHER_FLAGS):
+            if own := [record for param, record in helps.items() if titles.get(param.name or "", OTHER_FLAGS) == title]:
                 with formatter.section(title):
                     formatter.write_dl(own)
 

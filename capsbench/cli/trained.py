@@ -83,13 +83,9 @@ def _print_probe(rows: "DataFrame") -> None:
 
 
 def _short(value: object) -> str:
-    return (
-        ", ".join(map(_short, value))
-        if isinstance(value, list)
-        else f"{value:.3g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, list):
+        return ", ".join(map(_short, value))
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def predict(

@@ -82,9 +82,8 @@ def _classes(parts: Mapping[str, Labelled], what: object) -> list[Any]:
         raise UserError(f"{what} needs at least two classes, and has {len(classes)}.")
     spellings: dict[str, str] = {}
     for name in map(str, classes):
-        if (
-            twin := spellings.setdefault(re.sub(r"(?<=\w)[-_ ]+(?=\w)|[.,;:!?'\"]+$", "", name.casefold()), name)
-        ) != name:
+        bare = re.sub(r"(?<=\w)[-_ ]+(?=\w)|[.,;:!?'\"]+$", "", name.casefold())
+        if (twin := spellings.setdefault(bare, name)) != name:
             say(f"Warning: {twin!r} and {name!r} count as two classes. If one is mistyped, mend it.")
     return classes
 

@@ -58,12 +58,9 @@ def _bands(listings: dict[str, Listing], group: str | None) -> dict[str, np.ndar
         first = read_bands(files[0][1])
         require_memory(files[0][1].parent, len(files) * getattr(first, "nbytes", 0), "Use fewer images.")
         images = [read_bands(file) for _, file in files]
-        if odd := [
-            file
-            for (_, file), own in zip(files, images, strict=True)
-            if own is None or own.shape != getattr(first, "shape", ())
-        ]:
-            raise UserError(f"Images of more than four channels must all have one shape, and {odd[0]} has another.")
+        for (_, file), own in zip(files, images, strict=True):
+            if own is None or own.shape != getattr(first, "shape", ()):
+                raise UserError(f"Images of more than four channels must all have one shape, and {file} has another.")
         arrays |= {f"x_{role}": np.array(images), f"y_{role}": np.array([label for label, _ in files])}
         arrays |= {f"{group}_{role}": np.array(groups)} if group else {}
     return arrays

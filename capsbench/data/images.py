@@ -134,20 +134,19 @@ def _taken(given: Image.Image | np.ndarray) -> tuple[Image.Image | None, np.ndar
     if isinstance(given, Image.Image):
         return given, np.asarray(given)[..., None] if given.mode.startswith(("I", "F")) else None
     pixels = np.atleast_3d(given)
-    return (
-        (Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels), None)
-        if given.dtype == np.uint8
-        else (None, pixels)
-    )
+    return (_from_bytes(pixels), None) if given.dtype == np.uint8 else (None, pixels)
+
+
+def _from_bytes(pixels: np.ndarray) -> Image.Image:
+    """Of uint8 [H, W, C]."""
+    return Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
 
 
 def _as_bytes(deep: np.ndarray, scale: Range, original: Image.Image | None) -> Image.Image:
     levels = to_levels(deep, scale)
     if deep.shape[2] in (2, 4):
         levels[..., -1] = to_levels(deep[..., -1], (0, np.iinfo(deep.dtype).max if deep.dtype.kind in "iu" else 1))
-    image = Image.fromarray(
-        levels.round().astype(np.uint8).squeeze(2) if deep.shape[2] == 1 else levels.round().astype(np.uint8)
-    )
+    image = _from_bytes(levels.round().astype(np.uint8))
     if original and ORIENTATION in (exif := original.getexif()):
         image.getexif()[ORIENTATION] = exif[ORIENTATION]
     return image

@@ -47,9 +47,8 @@ def compose(source: Split, layout: Tensor, size: tuple[int, int]) -> Split:
     _, height, width, _ = source.images.shape
     down, across = (torch.arange(side, device=layout.device) for side in size)
     rows = (layout[..., TOP, None] + down)[..., :, None]
-    columns = (layout[..., LEFT, None] + torch.where(layout[..., MIRROR, None] > 0, across.flip(0), across))[
-        ..., None, :
-    ]
+    across = torch.where(layout[..., MIRROR, None] > 0, across.flip(0), across)
+    columns = (layout[..., LEFT, None] + across)[..., None, :]
     inner_rows, inner_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
     inside = (rows == inner_rows) & (columns == inner_columns)
     pixels = (layout[..., INDEX, None, None] * height + inner_rows) * width + inner_columns

@@ -105,17 +105,12 @@ class LabelTable:
         others = [n for n in others if self.header[n] != group]
         splits = [n for n in others if all(role_of(text) for text in self.columns[n]) and self._rank(n) is None][:1]
         is_unfilled = any(self._rank(n) and not any(column) for n, column in enumerate(self.columns))
-        labels = (
-            []
-            if is_unfilled and not any(map(self._rank, others))
-            else self._labels([n for n in others if n not in splits])
-        )
-        if group and labels and not all(named.get(group, [""])):
-            raise (
-                UserError(f"{self.path} gives some images no {group}.")
-                if group in named
-                else unknown("column", group, named)
-            )
+        is_unlabelled = is_unfilled and not any(map(self._rank, others))
+        labels = [] if is_unlabelled else self._labels([n for n in others if n not in splits])
+        if group and labels and group not in named:
+            raise unknown("column", group, named)
+        if group and labels and not all(named[group]):
+            raise UserError(f"{self.path} gives some images no {group}.")
         if not group and not splits and self.role in (None, TRAIN):
             point_out_groups({self.header[n]: self.columns[n] for n in others if self.columns[n] != labels})
         self._check(set(labels))

@@ -169,13 +169,11 @@ class Record(Document, Progress):
     @property
     def _remedy(self) -> str:
         settings, data = self.settings, self.data
+        has_few_classes = data and len(data.classes) < 10
         lacking = {
             "--balance true": data and data.is_uneven and not settings.balance,
             "--standardise dataset": settings.standardise == "none",
-            "--scale-votes true": data
-            and len(data.classes) < 10
-            and settings.takes("scale_votes")
-            and not settings.scale_votes,
+            "--scale-votes true": has_few_classes and settings.takes("scale_votes") and not settings.scale_votes,
             f"--lr {settings.lr / 4:.1g}": True,
         }
         return f"Try {', '.join(flag for flag, helps in lacking.items() if helps)}, or more steps."

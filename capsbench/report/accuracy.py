@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from capsbench.records.schema import LEAKED
 from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, slug, summary
-from capsbench.settings.presets import SMALL_PRESETS
+from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import assignments, qualified, typed
 from capsbench.verdicts.arms import Arm, common_conditions, group, without
 from capsbench.verdicts.pairing import DECODER
@@ -67,7 +67,7 @@ def protocol_note(arms: Sequence[Arm]) -> str:
         notes.append(f"{tuning.setting} was chosen for each data set and router, by validation accuracy alone.")
     if len(rates) == 1 and not (tuning and tuning.setting == "lr"):
         notes.append(f"All routers shared one learning rate, {typed(*rates)}.")
-    if any(arm.settings.preset in SMALL_PRESETS and arm.settings.input == "images" for arm in arms):
+    if any(is_small_network(arm.settings) for arm in arms):
         notes.append("These are small-network results, not the standard protocol.")
     if any(arm.conditions.keys() & {"epochs", "max_steps"} for arm in arms):
         notes.append("Runs that name their epochs or steps do not have their preset's length.")

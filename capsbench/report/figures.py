@@ -19,7 +19,7 @@ from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
-from capsbench.settings.presets import SMALL_PRESETS
+from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import Arm, group, metrics_of
 from capsbench.verdicts.probes import ProbeGroup, probe_groups
@@ -89,11 +89,7 @@ def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str,
         frame = pd.DataFrame(rows, columns=["panel", "y_label", "arm", "colour", "x", "y"])
         figure = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
         where = f" On {frame.panel[0]}." if frame.panel.nunique() == 1 else ""
-        small = (
-            ", a small network"
-            if arms[0].settings.preset in SMALL_PRESETS and arms[0].settings.input == "images"
-            else ""
-        )
+        small = ", a small network" if is_small_network(arms[0].settings) else ""
         seeds = chart.over_seeds if any(arm.done[1:] for arm in arms) else "one run each"
         caption = f"{': '.join(filter(None, (chart.caption, seeds)))}.{where} Protocol: {protocol}{small}."
         yield Drawn(name, f"{caption} {chart.warning}".strip(), figure)
@@ -147,11 +143,8 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
 
 def _difficulty(arm: Arm) -> dict[str, float]:
     """A data set whose test scenes are unlike its others is on no ladder."""
-    return (
-        {}
-        if metrics_of(arm.done[0]).familiar_accuracy
-        else arm.settings.extension("dataset").declared("difficulty", {})
-    )
+    is_unlike = metrics_of(arm.done[0]).familiar_accuracy is not None
+    return {} if is_unlike else arm.settings.extension("dataset").declared("difficulty", {})
 
 
 def _differences(study: JudgedStudy) -> Chart:

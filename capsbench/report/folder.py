@@ -70,10 +70,9 @@ def _copy_pictures(study: JudgedStudy, report: Report, folder: Path) -> Iterator
     def found(record: Record) -> dict[Path, str]:
         own = report.folders[record.run_id]
         inspected = {own.path / "inspect" / f"{name}.png": caption for name, caption in INSPECTED.items()}
-        at_end = {own.picture: "Test images, above their reconstructions"} if varies_decoder else {}
-        return {f: caption for f, caption in inspected.items() if f.exists()} or {
-            f: c for f, c in at_end.items() if f.exists()
-        }
+        if varies_decoder and not any(map(Path.exists, inspected)):
+            inspected = {own.picture: "Test images, above their reconstructions"}
+        return {file: caption for file, caption in inspected.items() if file.exists()}
 
     for arm in study.arms:
         for record in [record for record in arm.done if record.run_id in report.folders and found(record)][:1]:

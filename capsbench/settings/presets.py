@@ -66,6 +66,10 @@ def preset_of(settings: Settings) -> dict[str, Any]:
     return preset_values(settings.preset, settings.extension("dataset"), settings.input)
 
 
+def is_small_network(settings: Settings) -> bool:
+    return settings.preset in SMALL_PRESETS and settings.input == "images"
+
+
 def departures(settings: Settings) -> dict[str, Any]:
     """The settings of the protocol that differ from the preset's. A network with no router is a row, not a protocol."""
     preset = preset_of(settings)

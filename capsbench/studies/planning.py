@@ -44,13 +44,10 @@ def plan_study(study: Study, bf16: bool) -> Plan:
         for choices in combinations(grid):
             tune, proxy = choices.pop(TUNE, False), choices.pop(TUNE_ON, {})
             settings, idle = resolve_leniently(choices, bf16)
-            tuned_on = resolve_leniently(choices | proxy, bf16)[0] if tune else None
-            rows.append(
-                Row(
-                    settings=settings, router_options=all_options(settings), seeds=list(grid["seed"]), tuned_on=tuned_on
-                )
-            )
-            rows[-1].is_published = settings.method in study.published and not settings.options
+            row = Row(settings=settings, router_options=all_options(settings), seeds=list(grid["seed"]))
+            row.tuned_on = resolve_leniently(choices | proxy, bf16)[0] if tune else None
+            row.is_published = settings.method in study.published and not settings.options
+            rows.append(row)
             effective |= choices.keys() - idle.keys()
             messages |= idle
     if ignored := sorted(messages.keys() - effective):

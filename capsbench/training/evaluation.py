@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -92,8 +93,7 @@ class Evaluator:
     def images_per_second(self, scenes: Split) -> float:
         """Of classification alone, after a warm-up."""
         images = overlay(next(self.batches(scenes)))
+        classify = partial(self.network, images)
         with self.evaluating():
-            once = min(seconds_for(lambda: self.network(images), self.device) for _ in range(2))
-            return len(images) / seconds_for(
-                lambda: self.network(images), self.device, math.ceil(TIMING_SECONDS / once)
-            )
+            once = min(seconds_for(classify, self.device) for _ in range(2))
+            return len(images) / seconds_for(classify, self.device, math.ceil(TIMING_SECONDS / once))

@@ -55,12 +55,10 @@ class Training:
             for buffer, value in zip(self.network.standardise.buffers(), splits.statistics, strict=True):
                 buffer.copy_(value.view_as(buffer))
         if self.network.is_calibrated(settings.capsule_layers):
-            calibrate(self.network, overlay(to_pixels(splits.training_scenes(CALIBRATION_IMAGES).images)))
+            calibrate(self.network, self._few_images())
         place(self.network, device)
         if device.type == "mps":
-            require_gradients_of_cpu(
-                self.network, overlay(to_pixels(splits.training_scenes(CALIBRATION_IMAGES).images))
-            )
+            require_gradients_of_cpu(self.network, self._few_images())
         seed_device(device, derive_seed(settings.seed, "dropout"))
 
         self._layouts = self._epoch_layouts(0)
@@ -111,6 +109,9 @@ class Training:
         for name in (name for name in state if name.startswith("logged.")):
             self._logged[name.removeprefix("logged.")].copy_(state[name])
         self.step.training_progress.fill_(self.progress.step / self.progress.total_steps)
+
+    def _few_images(self) -> Tensor:
+        return overlay(to_pixels(self.splits.training_scenes(CALIBRATION_IMAGES).images))
 
     def _steps_to_queue(self, seconds: float) -> int:
         """A GPU's steps are queued far faster than they run, and a stop must wait for all of them."""

@@ -38,12 +38,10 @@ class Comparison(NamedTuple):
         if self.verdict is None:
             is_spoilt = any(COLLAPSED in trouble for trouble in self.troubles)
             return f"no verdict ({', '.join(self.troubles) if is_spoilt else f'under {LEAST_PAIRS} seeds'})"
-        word = (
-            f"{NEGLIGIBLE} {'gain' if self.verdict.difference > 0 else 'loss'}"
-            if self.word == NEGLIGIBLE
-            else self.word
-        )
-        return f"{word} ({', '.join(self.caveats)})" if self.caveats else str(word)
+        word = self.verdict.word
+        if word == NEGLIGIBLE:
+            word += " gain" if self.verdict.difference > 0 else " loss"
+        return f"{word} ({', '.join(self.caveats)})" if self.caveats else word
 
     @property
     def caveats(self) -> list[str]:

@@ -103,9 +103,8 @@ def welch_interval(ours: Sequence[float], mean: float, spread: float | None, tri
 
 def _moments(differences: Sequence[float], resolution: float) -> tuple[float, float]:
     """Accuracies move in steps of one test image, so a few seeds can agree by chance. No spread is less than a step."""
-    return fmean(differences) if len(differences) else 0, max(
-        stdev(differences) if len(differences) > 1 else 0, resolution
-    )
+    spread = stdev(differences) if len(differences) > 1 else 0
+    return fmean(differences) if len(differences) else 0, max(spread, resolution)
 
 
 def _seeds_to_decide(mean: float, spread: float, margin: float, alpha: float) -> int:
