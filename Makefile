@@ -27,7 +27,7 @@ lint: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	rm -rf build/docs && mkdir -p build/docs
-	tar -c *.md CITATION.cff docs/*.md docs/*.png examples results/published/report | tar -xC build/docs
+	tar -c *.md CITATION.cff docs/*.md examples results/published/report | tar -xC build/docs
 	$(BIN)/mkdocs build --strict
 
 published: $(VENV)/.installed
