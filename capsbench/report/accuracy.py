@@ -1,17 +1,19 @@
 """A study's tables of accuracy, and of how it depends on a setting, the decoder and the viewpoint."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
+from capsbench.console import listed
 from capsbench.records.schema import LEAKED
 from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, slug, summary
 from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import assignments, qualified, typed
 from capsbench.verdicts.arms import Arm, common_conditions, group, without
 from capsbench.verdicts.pairing import DECODER
+from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 
 def spread_note(arms: Sequence[Arm]) -> str:
@@ -45,10 +47,9 @@ def _marks(arm: Arm) -> list[str]:
     return [*marks, f"{copies:,} test images trained on"] if copies else marks
 
 
-def accuracy_table(arms: Sequence[Arm], best: Collection[Arm]) -> Table:
-    table = by_dataset(
-        "accuracy", "Test accuracy (%)", arms, lambda a: accuracy(a)._replace(is_best=a in best), "not run"
-    )
+def accuracy_table(study: JudgedStudy, best: Collection[Arm]) -> Table:
+    arms, hole = study.arms, "not run" if study.status == EXPLORATORY else BLANK  # a study lacks only what it planned
+    table = by_dataset("accuracy", "Test accuracy (%)", arms, lambda a: accuracy(a)._replace(is_best=a in best), hole)
     table.notes = [f"{spread_note(arms)} {protocol_note(arms)}"]
     table.notes += filter(None, dict.fromkeys(arm.settings.extension("dataset").declared("note", "") for arm in arms))
     return table
@@ -58,11 +59,7 @@ def protocol_note(arms: Sequence[Arm]) -> str:
     tuning, rates, notes = arms[0].tuning, {arm.settings.lr for arm in arms}, []
     if tuning and tuning.is_search:
         notes.append("Each router's learning rate was chosen in the same way, by validation accuracy alone.")
-        proxies = {
-            (assignments(arm.tuning.proxy), arm.dataset): None for arm in arms if arm.tuning and arm.tuning.proxy
-        }
-        for proxy, own in group(proxies, lambda found: found[0]).items():
-            notes.append(f"On {', '.join(dataset for _, dataset in own)}, rates come from the search with {proxy}.")
+        notes += _proxy_notes(arms)
     elif tuning:
         notes.append(f"{tuning.setting} was chosen for each data set and router, by validation accuracy alone.")
     if len(rates) == 1 and not (tuning and tuning.setting == "lr"):
@@ -72,6 +69,20 @@ def protocol_note(arms: Sequence[Arm]) -> str:
     if any(arm.conditions.keys() & {"epochs", "max_steps"} for arm in arms):
         notes.append("Runs that name their epochs or steps do not have their preset's length.")
     return " ".join(notes)
+
+
+def _proxy_notes(arms: Sequence[Arm]) -> Iterator[str]:
+    """How the searches differ from the runs: first what holds for all of them."""
+    proxies = {arm: dict(sorted(arm.tuning.proxy.items())) if arm.tuning else {} for arm in arms}
+    shared = {n: value for n, value in proxies[arms[0]].items() if all(p.get(n) == value for p in proxies.values())}
+    if shared:
+        yield f"The rates come from searches with {assignments(shared)}."
+    for proxy, own in group(arms, lambda arm: assignments(without(proxies[arm], *shared))).items():
+        datasets = list(dict.fromkeys(arm.dataset for arm in own))
+        is_partial = any(arm.dataset in datasets and arm not in own for arm in arms)
+        whose = f" for {listed(list(dict.fromkeys(arm.label for arm in own)))}" if is_partial else ""
+        if proxy:
+            yield f"On {listed(datasets)}, rates{whose} come from the search with {proxy}."
 
 
 def ablations(arms: Sequence[Arm]) -> dict[tuple[str, ...], list[Arm]]:

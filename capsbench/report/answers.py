@@ -9,6 +9,7 @@ from capsbench.records.bench import Bench
 from capsbench.report.speed import step_time_ratio
 from capsbench.report.table import signed
 from capsbench.report.verdicts import seeds_to_decide
+from capsbench.settings.wording import qualified
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.comparisons import Comparison, Standing
 from capsbench.verdicts.probes import ATTACK_UNIT, compare_under, probe_groups
@@ -107,7 +108,7 @@ def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
     real = [comparison for word in (BETTER, WORSE) for comparison in judged if comparison.word == word]
     unit = "strength" if judged[0].strength else "data set"
     places = len(set(map(place, judged)))
-    found = group(real, lambda c: (c.word, c.control.label, c.arm.label)).items()
+    found = group(real, lambda c: (c.word, _in_full(c.control, comparisons), c.arm.label)).items()
     where = {key: _where(list(map(place, own)), places, unit) for key, own in found}
     sentences = [
         f"{listed([name for *_, name in own])} {'are' if own[1:] else 'is'} {word} than {control} {place}."
@@ -119,6 +120,13 @@ def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
     if not real:
         sentences.append("No difference that matters is shown.")
     return sentences + ([f"Of the {'other ' if real else ''}comparisons, {told}."] if rest else [])
+
+
+def _in_full(control: Arm, comparisons: Sequence[Comparison]) -> str:
+    """Where a study has controls under several settings, a bare name would seem to speak for them all."""
+    others = [c.control for c in comparisons if c.control.dataset == control.dataset]
+    unsaid = [name for other in others for name in other.conditions if name not in control.conditions]
+    return qualified(control.label, {name: control.value_of(name) for name in unsaid if control.settings.takes(name)})
 
 
 def _where(places: Sequence[str], of: int, unit: str = "data set") -> str:

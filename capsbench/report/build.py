@@ -128,7 +128,7 @@ def _study_tables(
     arms = study.arms
     if not any(arm.runs for arm in arms):
         return
-    tables = [accuracy.accuracy_table(arms, supported(study)), verdicts.verdict_table(study)]
+    tables = [accuracy.accuracy_table(study, supported(study)), verdicts.verdict_table(study)]
     tables += [verdicts.ranking_table(study), evidence.assignment_table(arms), *speed.throughput_tables(arms, benches)]
     for probes in probe_groups(arms) if is_probed_first(study, studies) else ():
         name = slug(f"probe verdicts {probes.name} {probes.images}")

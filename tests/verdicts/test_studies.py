@@ -166,3 +166,14 @@ def test_the_claim_on_attacks_takes_each_networks_strongest():
         made, "attacks-dynamic", dataset="fashion-mnist", router="dynamic", model=["capsnet", "cnn-matched"]
     )
     assert outcome.differences == pytest.approx([-0.1] * 3) and outcome.verdict == "contradicted"
+
+
+def test_a_study_says_which_settings_each_of_its_statements_is_for():
+    report = report_of(read_results(PUBLISHED_DIR), studies=["depth", "full"])
+    full, depth = (answer.text for answer in report.answers if not answer.probe)
+    assert "are better than none (capsule_layers=1) on fashion-mnist" in depth and "epochs" not in full
+
+    table = next(table for table in report.tables if table.section == "accuracy")
+    assert table.notes[0].count("max_steps=300, test_limit=1000") == 1
+    assert "On mnist, rates for none (recon_weight=0) and dynamic (recon_weight=0) come from" in table.notes[0]
+    assert [entry.text for entry in table.rows[-1][2:]] == ["n/a"] * 3  # they were never planned
