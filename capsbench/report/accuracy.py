@@ -76,7 +76,7 @@ def _proxy_notes(arms: Sequence[Arm]) -> Iterator[str]:
     proxies = {arm: dict(sorted(arm.tuning.proxy.items())) if arm.tuning else {} for arm in arms}
     shared = {n: value for n, value in proxies[arms[0]].items() if all(p.get(n) == value for p in proxies.values())}
     if shared:
-        yield f"The rates come from searches with {assignments(shared)}."
+        yield f"All rates come from the search with {assignments(shared)}."
     for proxy, own in group(arms, lambda arm: assignments(without(proxies[arm], *shared))).items():
         datasets = list(dict.fromkeys(arm.dataset for arm in own))
         is_partial = any(arm.dataset in datasets and arm not in own for arm in arms)
