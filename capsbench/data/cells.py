@@ -43,7 +43,7 @@ def pixel_table(path: Path) -> dict[str, np.ndarray] | None:
     from pandas import read_csv
 
     require_memory(path, path.stat().st_size, "Use fewer images.")
-    decimal = "," if delimiter != "," and any("," in lines[number] for number in wide[1:]) else "."
+    decimal = "," if delimiter != "," and any(re.search(r"\d,\d", lines[number]) for number in wide[1:]) else "."
     form = {"sep": delimiter, "decimal": decimal, "skiprows": wide[0], "encoding": encoding, "skipinitialspace": True}
     try:
         table = read_csv(path, **form).rename(columns=str.strip)

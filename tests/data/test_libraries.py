@@ -153,6 +153,9 @@ def test_fault_36_a_table_of_pixels(cli):
     )
     (table / 255).assign(label=labels).to_csv("german.csv", index=False, sep=";", decimal=",")
     assert read("german.csv") == given((images / 255, labels))
+    names = np.array(["coat, long", "coat, short", "shirt"])[labels]
+    (table / 255).assign(label=names).to_csv("named.csv", index=False, sep=";")
+    assert read("named.csv") == given((images / 255, names))
     table[:6].to_csv("kaggle/test.csv", index=False)
     assert "test       6 from x_test" in cli("data", "kaggle").out
 
