@@ -23,6 +23,7 @@ from capsbench.verdicts.studies import JudgedStudy
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 ROUTERS = ("none", "attention", "dynamic", "em")
+MAIN_JOB = "c2bd5e12eeca"  # dynamic on cifar10, with no other setting
 VERDICT = ("Seeds", "Difference", "95% interval", "Verdict")
 COUPLINGS = ("Entropy by pass", "Accuracy (%)", "Forced uniform (%)")
 FIGURES: dict[str, Callable[[], str]] = {}
@@ -212,8 +213,20 @@ def headline_speed() -> str:
     ours = steps["dynamic", "tuned"]
     peer = min((m for m in steps.values() if m.path == "peer"), key=step)
     return (
-        f"On {hardware}, a full-size `dynamic` step takes {step(ours):,.0f} ms: {step(peer) / step(ours):.1f} times "
-        f"as fast as\n{peer.router}'s CapsNet, the faster of the two public ones timed beside it."
+        f"On {hardware}, a full-size `dynamic` step at {ours.size.image_size} px takes {step(ours):,.0f} ms: "
+        f"{step(peer) / step(ours):.1f} times as fast as\n"
+        f"{peer.router}'s CapsNet, the faster of the two public ones timed beside it."
+    )
+
+
+@figure
+def main_job() -> str:
+    (run,) = (r for r in published().index.records if r.run_id == MAIN_JOB)
+    assert run.finished and run.metrics
+    minutes = (run.finished - run.started).total_seconds() / 60
+    return (
+        f"On that machine, `capsbench run --router dynamic --dataset cifar10` takes {minutes:.0f} minutes\n"
+        f"for its {run.settings.epochs} epochs, and scores {100 * run.metrics.test_accuracy:.1f}% (one seed)."
     )
 
 
@@ -283,7 +296,7 @@ def many_classes() -> str:
 @figure
 def four_layers() -> str:
     command = "capsbench matrix --preset quick --dataset fashion-mnist --capsule-layers 4 --seeds 1 --router "
-    arms = [arm for arm in study("exploratory").arms if arm.protocol == "quick (capsule_layers=4)"]
+    arms = [arm for judged in report().studies for arm in judged.arms if arm.protocol == "quick (capsule_layers=4)"]
     table = markdown((f"`{arm.router}`" for arm in arms), [[f"{100 * arm.accuracies[0]:.1f}" for arm in arms]])
     return f"{table}\n\n```bash\n{command}{','.join(arm.router for arm in arms)}\n```"
 
