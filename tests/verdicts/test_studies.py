@@ -44,8 +44,9 @@ def test_r24_no_added_run_or_study_changes_a_verdict():
 
 def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once():
     report = report_of(read_results(PUBLISHED_DIR))
-    assert all(study.statement.question == declare(study.name).question for study in report.studies[:-1])
-    assert (report.studies[-1].name, report.studies[-1].protocol) == ("exploratory", "quick")
+    *planned, main_job, quick = report.studies
+    assert all(study.statement.question == declare(study.name).question for study in planned)
+    assert [(s.name, s.protocol) for s in (main_job, quick)] == [("exploratory", "standard"), ("exploratory", "quick")]
     attention = [
         arm
         for study in report.studies
