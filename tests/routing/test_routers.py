@@ -165,10 +165,11 @@ AUTHORS = json.loads(Path(__file__).with_name("authors.json").read_text())
 def test_routers_give_what_their_authors_code_gave(case, votes_type):
     router = capsbench.make_router(case["router"], 8, 3, 3, 4, types=2, grid=(2, 2), **case["options"]).double()
     state = {name: torch.tensor(values, dtype=torch.float64) for name, values in case["state"].items()}
-    router.load_state_dict(router.state_dict() | state)
+    assert state.keys() == dict(router.named_parameters()).keys()
+    router.load_state_dict(state, strict=False)  # a batch norm keeps its starting statistics
     found = router.eval().route_with(votes_type, torch.tensor(AUTHORS["u"]).double())
     expected = [torch.tensor(case[name]).double() for name in ("pose", "presence")]
-    torch.testing.assert_close(list(found), expected, rtol=0, atol=3e-4 if case["router"] == "heinsen" else 2e-6)
+    torch.testing.assert_close(list(found), expected, rtol=0, atol=3e-4 if case["router"] == "heinsen" else 1e-6)
 
 
 @given(st.sampled_from(ROUTERS), *[st.integers(1, 6)] * 5, st.booleans(), st.booleans())
