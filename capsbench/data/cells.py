@@ -36,7 +36,7 @@ def pixel_table(path: Path) -> dict[str, np.ndarray] | None:
         encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding, errors="replace") as text:
         lines = list(islice(text, SAMPLED_LINES))
-    delimiter = _delimiter(lines)
+    delimiter = _delimiter([re.sub(r",(?=\d+[;\t|])", ".", line) for line in lines])  # decimal commas do not count
     if not (wide := [number for number, line in enumerate(lines) if line.count(delimiter) >= LEAST_PIXELS - 1]):
         return None
 

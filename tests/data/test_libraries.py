@@ -151,8 +151,9 @@ def test_fault_36_a_table_of_pixels(cli):
     assert (
         read("kaggle") == read("kaggle/train.csv") == read("bare.csv") == read("indexed.csv") == given((images, labels))
     )
-    (table / 255).assign(label=labels).to_csv("german.csv", index=False, sep=";", decimal=",")
-    assert read("german.csv") == given((images / 255, labels))
+    for name, header in (("german.csv", True), ("bare-german.csv", False)):
+        (table / 255).assign(label=labels).to_csv(name, index=False, header=header, sep=";", decimal=",")
+        assert read(name) == given((images / 255, labels))
     names = np.array(["coat, long", "coat, short", "shirt"])[labels]
     (table / 255).assign(label=names).to_csv("named.csv", index=False, sep=";")
     assert read("named.csv") == given((images / 255, names))
