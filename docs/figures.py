@@ -109,6 +109,26 @@ def standard_steps() -> dict[tuple[str, str], Measurement]:
 
 
 @figure
+def full_accuracy() -> str:
+    return report_table("full", "accuracy", routers=(*ROUTERS, "cnn-matched"))
+
+
+@figure
+def full_verdicts() -> str:
+    return verdicts_of(c for c in study("full").comparisons if c.verdict)
+
+
+@figure
+def full_couplings() -> str:
+    return report_table("full", "routing", "Data set", "Router", *COUPLINGS, routers=ROUTERS[1:])
+
+
+@figure
+def full_attack() -> str:
+    return report_table("full", "probe-strongest-attack")
+
+
+@figure
 def accuracy() -> str:
     return report_table("small", "accuracy", routers=ROUTERS)
 
