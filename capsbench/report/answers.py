@@ -145,7 +145,7 @@ def _lead(standing: Standing) -> str:
         return f"{listed(labels)} tie{'' if len(labels) == len(standing.ranked) else ' for the lead'}."
     if len(labels) == len(standing.ranked):
         return f"no leader; {listed(labels)} cannot be told apart."
-    return f"{first} leads, but is not shown to beat {listed(level)}." if level else f"{first} leads."
+    return f"{first} has the highest mean, but is not shown to beat {listed(level)}." if level else f"{first} leads."
 
 
 def _sentence(comparison: Comparison, benches: Sequence[Bench]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from capsbench.extensions.finding import builtin
 from capsbench.records.schema import Record
 from capsbench.report.accuracy import losses
-from capsbench.report.table import BLANK, Entry, Table, signed
+from capsbench.report.table import BLANK, Entry, Table, in_points, signed
 from capsbench.settings.choices import OPTION
 from capsbench.settings.presets import preset_of
 from capsbench.settings.wording import matrix_command
@@ -156,7 +156,7 @@ def conclusions_table(studies: Sequence[JudgedStudy]) -> Table:
         claim, (arm, *_), differences, interval, verdict = outcome
         ours = Entry(BLANK)
         if differences:
-            ends = " [{}, {}]".format(*(signed(100 * end) for end in interval)) if interval else ""
+            ends = f" {in_points(interval)}" if interval else ""
             mean, pairs = 100 * fmean(differences), len(differences)
             ours = Entry(f"{signed(mean)}{ends}, n={pairs}", mean, n=pairs, arm=arm)
         length = f"{arm.done[0].total_steps:,} steps on " if arm.done else ""

@@ -78,6 +78,11 @@ def signed(value: float, digits: int = 2) -> str:
     return f"{round(value, digits) + 0.0:+.{digits}f}".replace("-", "−")
 
 
+def in_points(interval: tuple[float, float]) -> str:
+    """An end that rounds to zero gets another digit, since a verdict rests on which side it lies."""
+    return "[{}, {}]".format(*(signed(100 * end, 2 if round(100 * end, 2) or not end else 3) for end in interval))
+
+
 def summary(
     arm: Arm, read: Callable[[Record], float | None], scale: float = 100, digits: int = 2, full: bool = False
 ) -> Entry:

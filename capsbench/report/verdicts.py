@@ -6,7 +6,7 @@ from statistics import fmean
 
 from capsbench.records.schema import Record
 from capsbench.report.accuracy import protocol_note
-from capsbench.report.table import BLANK, Entry, Table, signed
+from capsbench.report.table import BLANK, Entry, Table, in_points, signed
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import group
 from capsbench.verdicts.comparisons import PERHAPS_NEGLIGIBLE, RATE_SENSITIVE, Comparison
@@ -68,9 +68,8 @@ def _row(comparison: Comparison) -> list[Entry]:
     row.append(Entry(signed(mean), mean, n=pairs, arm=arm) if pairs else Entry(BLANK))
     if verdict is None:
         return [*row, Entry(BLANK), Entry(BLANK), Entry(comparison.wording)]
-    low, high = (signed(100 * end) for end in verdict.interval)
     p = f"{verdict.p:.3f}" if verdict.p >= 0.001 else "< 0.001"
-    return [*row, Entry(f"[{low}, {high}]"), Entry(p, verdict.p), Entry(comparison.wording, arm=arm)]
+    return [*row, Entry(in_points(verdict.interval)), Entry(p, verdict.p), Entry(comparison.wording, arm=arm)]
 
 
 def _power(comparison: Comparison) -> list[Entry]:

@@ -60,7 +60,8 @@ class JudgedStudy:
         """Empty once it is whole."""
         planned = sum(len(arm.seeds) for arm in self.arms)
         left = sum(len(arm.unfilled) for arm in self.arms)
-        return f"{planned - left} of its {planned} runs have ended" if left else ""
+        ended = planned - left
+        return f"{ended} of its {planned} runs {'has' if ended == 1 else 'have'} ended" if left else ""
 
     @property
     def is_ranked(self) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 from capsbench.cli import app
 from capsbench.report.answers import answers
-from capsbench.report.table import SECTIONS
+from capsbench.report.table import SECTIONS, in_points
 
 from helpers import fake_record, report_of, sample, seeds, store, tiny
 
@@ -25,7 +25,7 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
     result = cli("report")
     lines, text = (result.out + result.err).splitlines(), " ".join(result.out.split())
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "not run" not in text
-    assert "mnist: em leads, but is not shown to beat attention." in text
+    assert "mnist: em has the highest mean, but is not shown to beat attention." in text
     assert "em is better than none: +5.03 points, n=3, untuned, 2.0× the time." in text
     assert re.search(r"dynamic against none is undecided: \+0.03 points, .*; about \d seeds would decide.", text)
 
@@ -42,6 +42,14 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
 def test_who_leads(accuracies, count, lead):
     made = seeds(accuracies[0], 0, router="none")[:count] + seeds(accuracies[1])[:count]
     assert list(answers(report_of(made).studies[0], [])) == [f"mnist: {lead}"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "shown"),
+    [((-0.000046, 0.0007), "[−0.005, +0.07]"), ((-0.01, 0.00002), "[−1.00, +0.002]"), ((0, 0), "[+0.00, +0.00]")],
+)
+def test_an_interval_shows_whether_it_holds_zero(interval, shown):
+    assert in_points(interval) == shown
 
 
 def test_every_section_fits_and_no_word_is_broken(cli):
