@@ -14,7 +14,7 @@ from capsbench.records.results import Results, read_results
 from capsbench.report.answers import answers
 from capsbench.report.build import Report
 from capsbench.report.speed import step_time_ratio
-from capsbench.report.table import signed
+from capsbench.report.table import in_points, signed
 from capsbench.report.verdicts import seeds_to_decide
 from capsbench.verdicts.comparisons import Comparison
 from capsbench.verdicts.probes import compare_under, probe_groups
@@ -26,6 +26,7 @@ ROUTERS = ("none", "attention", "dynamic", "em")
 MAIN_JOB = "c2bd5e12eeca"  # dynamic on cifar10, with no other setting
 VERDICT = ("Seeds", "Difference", "95% interval", "Verdict")
 COUPLINGS = ("Entropy by pass", "Accuracy (%)", "Forced uniform (%)")
+AFFINE = ("Router", "Familiar, at the end", "Affine, at the end")
 FIGURES: dict[str, Callable[[], str]] = {}
 
 
@@ -80,8 +81,7 @@ def verdicts_of(comparisons: Iterable[Comparison]) -> str:
     def row(comparison: Comparison) -> list[str]:
         arm, control, differences, verdict, *_ = comparison
         assert verdict
-        low, high = (signed(100 * end) for end in verdict.interval)
-        size = f"{signed(100 * verdict.difference)} [{low}, {high}], n={len(differences)}"
+        size = f"{signed(100 * verdict.difference)} {in_points(verdict.interval)}, n={len(differences)}"
         time = step_time_ratio(arm, control, report().benches)
         seeds = seeds_to_decide(comparison)
         wording = f"{comparison.wording}; {seeds} seeds would decide" if seeds else comparison.wording
@@ -115,7 +115,17 @@ def full_accuracy() -> str:
 
 @figure
 def full_verdicts() -> str:
-    return verdicts_of(c for c in study("full").comparisons if c.verdict)
+    return verdicts_of(study("full").comparisons)
+
+
+@figure
+def full_affine() -> str:
+    return report_table("full", "affine", *AFFINE)
+
+
+@figure
+def full_decoder() -> str:
+    return report_table("full-reconstruction", "decoder")
 
 
 @figure
@@ -161,7 +171,7 @@ def conclusions() -> str:
 
 @figure
 def affine() -> str:
-    return report_table("small", "affine", "Router", "Familiar, at the end", "Affine, at the end")
+    return report_table("small", "affine", *AFFINE)
 
 
 @figure
