@@ -9,6 +9,7 @@ from capsbench.errors import UserError, unknown
 from capsbench.extensions.finding import builtin, find
 from capsbench.extensions.fingerprint import source_hash
 from capsbench.records.results import Results
+from capsbench.records.tuning import search
 from capsbench.settings.choices import check_choice
 from capsbench.settings.definition import Settings
 from capsbench.settings.names import find_dataset
@@ -52,8 +53,13 @@ class View:
         methods = {method for name in self.routers for method in _methods(name, known)}
         datasets = {n if any(own.dataset == n for own in known) else find_dataset(n).name for n in self.datasets}
         presets = {check_choice("preset", name, from_text=True) for name in self.presets}
+        rows = [row for plan in results.studies if plan.name in self.studies for row in plan.rows]
+        searches = [search(row.tuned_on, results.index) for row in rows if row.tuned_on]
+        searched = {results.index.adopt(run).run_id for found in searches for run in found.runs()}
 
         def holds(settings: Settings) -> bool:
+            if rows and settings.is_tuning and settings.run_id not in searched:
+                return False
             wanted = (settings.method, methods), (settings.dataset, datasets), (settings.preset, presets)
             return all(value in allowed for value, allowed in wanted if allowed)
 

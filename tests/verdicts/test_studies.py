@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import capsbench
+from capsbench.api.results import make_report
+from capsbench.api.view import View
 from capsbench.records.folders import PUBLISHED_DIR
 from capsbench.records.plans import save_plan
 from capsbench.records.results import Results, read_results
@@ -56,6 +58,14 @@ def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once
     assert len({repr(arm.accuracies) for arm in attention if arm.protocol.startswith("small,")}) == 1
     assert [table.name for table in report.tables if table.name.startswith("probe-pgd-1000-small")] == [
         "probe-pgd-1000-small-tuned"
+    ]
+
+
+def test_a_report_of_one_study_shows_no_other_studys_tuning():
+    report = make_report(read_results(PUBLISHED_DIR), View(studies=["small-reconstruction"]))
+    (table,) = report.only(["tuning"]).tables
+    assert [(row[0].text, row[1].text) for row in table.rows] == [
+        ("mnist", router) for router in ("none", "attention", "dynamic", "em")
     ]
 
 
