@@ -118,11 +118,11 @@ def gather_results(results_dir: Folders, published: bool = False, from_mlflow: s
 
 def _with_published_rivals(results: Results) -> Results:
     """An entry is compared with runs that ship with capsbench."""
-    rows = [row.model_copy(update={"is_published": False}) for p in results.plans for row in p.rows if row.is_published]
+    rows = [row for plan in results.plans for row in plan.rows if row.is_published]
     if not rows:
         return results
     index = read_results(PUBLISHED_DIR).index
-    planned = planned_runs(rows, index)
+    planned = planned_runs(rows, index, with_published=True)
     return results.plus(Results(list(filter(None, map(index.find, planned.tuning + planned.seeds)))))
 
 

@@ -8,8 +8,8 @@ from capsbench.console import listed, say
 from capsbench.errors import UserError, unknown
 from capsbench.extensions.finding import builtin, find
 from capsbench.extensions.fingerprint import source_hash
+from capsbench.records.plans import planned_runs
 from capsbench.records.results import Results
-from capsbench.records.tuning import search
 from capsbench.settings.choices import check_choice
 from capsbench.settings.definition import Settings
 from capsbench.settings.names import find_dataset
@@ -54,8 +54,7 @@ class View:
         datasets = {n if any(own.dataset == n for own in known) else find_dataset(n).name for n in self.datasets}
         presets = {check_choice("preset", name, from_text=True) for name in self.presets}
         rows = [row for plan in results.studies if plan.name in self.studies for row in plan.rows]
-        searches = [search(row.tuned_on, results.index) for row in rows if row.tuned_on]
-        searched = {results.index.adopt(run).run_id for found in searches for run in found.runs()}
+        searched = {run.run_id for run in planned_runs(rows, results.index, with_published=True).tuning}
 
         def holds(settings: Settings) -> bool:
             if rows and settings.is_tuning and settings.run_id not in searched:

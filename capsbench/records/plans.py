@@ -68,9 +68,9 @@ class PlannedRuns(NamedTuple):
     waiting: list[Settings]  # for a rate
 
 
-def planned_runs(rows: Iterable[Row], index: RunIndex) -> PlannedRuns:
+def planned_runs(rows: Iterable[Row], index: RunIndex, with_published: bool = False) -> PlannedRuns:
     planned = PlannedRuns([], [], [])
-    for row in (row for row in rows if not row.is_published):
+    for row in (row for row in rows if with_published or not row.is_published):
         if row.tuned_on is None:
             planned.seeds.extend(row.runs())
             continue
