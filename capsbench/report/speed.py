@@ -53,6 +53,12 @@ def step_time_ratio(arm: Arm, control: Arm, benches: Sequence[Bench]) -> float |
     return median(ratios) if ratios else None
 
 
+def widest(arm: Arm, benches: Sequence[Bench]) -> list[Bench]:
+    """The benchmark, if any, that timed an arm beside the most others."""
+    own = [bench for bench, _ in _benchmarked(arm, benches)]
+    return sorted(own, key=lambda bench: len({m.router for m in bench.measurements}))[-1:]
+
+
 def _benchmarked(arm: Arm, benches: Sequence[Bench]) -> list[tuple[Bench, Measurement]]:
     settings = arm.settings
     if not arm.done or arm.conditions.keys() - BENCHMARKED:

@@ -7,9 +7,10 @@ import torch
 
 from capsbench.kernels.backends import FASTEST
 from capsbench.records.bench import read_benches
+from capsbench.records.results import Results
 from capsbench.report.bench import bench_tables
 
-from helpers import RUNS, fake_record, store
+from helpers import RUNS, declared, fake_record, report_of, store
 
 
 def test_bench_sweeps_saves_and_reaches_the_report(cli):
@@ -79,6 +80,18 @@ def test_bench_times_depths_and_gives_a_shared_run_its_speed(cli):
     choices = {"preset": "quick", "batch_size": 4, "capsule_layers": 3, "hardware": {"shared": True}}
     store([fake_record(router=router, **choices) for router in ("none", "em")])
     assert f"{em / none:.1f}× the time" in " ".join(cli("report").out.split())
+
+
+def test_a_leaderboard_takes_its_step_times_from_the_benchmark_of_most_routers(cli):
+    for routers in "none,static,em", "none,em":
+        cli("bench", "--router", routers, *SMALL, "--dataset", "mnist")
+    benches, _ = read_benches(RUNS)
+    none, _, em = (m.timings["step"].median for m in benches[0].measurements)
+    plan = declared(name="suite", router=["none", "em"], preset="quick", batch_size=4)
+    plan.study.version = 1
+    made = [fake_record(router=router, preset="quick", batch_size=4) for router in ("none", "em")]
+    (table,) = report_of(Results(made, benches=benches, plans=[plan])).leaderboards
+    assert [row[table.columns.index("Step time")].value for row in table.rows] == [em / none, 1]
 
 
 def test_bench_keeps_what_it_measured_when_time_or_memory_runs_out(cli, monkeypatch):
