@@ -13,8 +13,9 @@ from capsbench.records.bench import Bench, Measurement
 from capsbench.records.results import Results, read_results
 from capsbench.report.answers import answers
 from capsbench.report.build import Report
-from capsbench.report.speed import step_time_ratio
-from capsbench.report.table import in_points, signed
+from capsbench.report.leaderboard import relative_time
+from capsbench.report.speed import by_coverage, step_time_ratio
+from capsbench.report.table import BLANK, in_points, signed
 from capsbench.report.verdicts import seeds_to_decide
 from capsbench.verdicts.comparisons import Comparison
 from capsbench.verdicts.probes import compare_under, probe_groups
@@ -77,17 +78,18 @@ def report_table(study: str, kind: str, *columns: str, routers: Collection[str] 
     return markdown(shown, (map(row.get, shown) for row in rows))
 
 
-def verdicts_of(comparisons: Iterable[Comparison]) -> str:
+def verdicts_of(name: str, is_shown: Callable[[Comparison], bool] = bool) -> str:
     def row(comparison: Comparison) -> list[str]:
         arm, control, differences, verdict, *_ = comparison
         assert verdict
         size = f"{signed(100 * verdict.difference)} {in_points(verdict.interval)}, n={len(differences)}"
-        time = step_time_ratio(arm, control, report().benches)
+        time = step_time_ratio(arm, control, by_coverage(study(name).arms, report().benches))
         seeds = seeds_to_decide(comparison)
         wording = f"{comparison.wording}; {seeds} seeds would decide" if seeds else comparison.wording
         return [arm.dataset, f"`{arm.label}`", f"`{control.label}`", size, wording, f"{time:.2f}×" if time else ""]
 
-    return markdown(["Data set", "Router", "Against", "Difference", "Verdict", "Step time"], map(row, comparisons))
+    rows = map(row, filter(is_shown, study(name).comparisons))
+    return markdown(["Data set", "Router", "Against", "Difference", "Verdict", "Step time"], rows)
 
 
 def bench(flags: str) -> Bench:
@@ -115,7 +117,7 @@ def full_accuracy() -> str:
 
 @figure
 def full_verdicts() -> str:
-    return verdicts_of(study("full").comparisons)
+    return verdicts_of("full")
 
 
 @figure
@@ -139,6 +141,32 @@ def full_attack() -> str:
 
 
 @figure
+def ladder() -> str:
+    rows = [row for row in report_rows("ladder", "assignment") if row["Accuracy (%)"] != BLANK]
+    means = {(row["Data set"], row["Router"]): row["Accuracy (%)"].split()[0] for row in rows}
+    rungs, routers = (list(dict.fromkeys(column)) for column in zip(*means, strict=True))
+    return markdown(["Rung", *routers], ([rung, *(means[rung, router] for router in routers)] for rung in rungs))
+
+
+@figure
+def assignment() -> str:
+    suite, assigned = study("leaderboard"), "Assigned (%), by pass"
+    times = {arm.label: relative_time(arm, suite, report().benches) for arm in suite.arms if arm.dataset == "parts"}
+    rows = (
+        (row["Router"], row["Accuracy (%)"], row[assigned], f"{time:.1f}×" if time else "")
+        for row in report_rows("ladder", "assignment")
+        if row["Data set"] == "parts"
+        for time in [times.get(row["Router"])]
+    )
+    return markdown(["Router", "Accuracy (%)", assigned, "Step time"], rows)
+
+
+@figure
+def more_passes() -> str:
+    return report_table("passes", "iterations", "Router", "1", "2", "3", "5")
+
+
+@figure
 def accuracy() -> str:
     return report_table("small", "accuracy", routers=ROUTERS)
 
@@ -151,12 +179,12 @@ def leaderboard() -> str:
 
 @figure
 def verdicts() -> str:
-    return verdicts_of(study("small").comparisons)
+    return verdicts_of("small")
 
 
 @figure
 def controls() -> str:
-    return verdicts_of(study("small-controls").comparisons)
+    return verdicts_of("small-controls")
 
 
 @figure
@@ -201,7 +229,7 @@ def depth_accuracy() -> str:
 
 @figure
 def depth_verdicts() -> str:
-    return verdicts_of(c for c in study("depth").comparisons if c.arm.settings.capsule_layers > 1)
+    return verdicts_of("depth", lambda comparison: comparison.arm.settings.capsule_layers > 1)
 
 
 @figure

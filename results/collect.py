@@ -1,4 +1,4 @@
-"""Takes a study's finished runs from the folder where they were trained into results/published.
+"""Takes a study's plan and finished runs from the folder where they were trained into results/published.
 
     python results/collect.py FOLDER
 
@@ -12,6 +12,7 @@ from pathlib import Path
 import capsbench
 from capsbench.records import archive
 from capsbench.records.folders import PUBLISHED_DIR, RunFolder, read_runs
+from capsbench.records.plans import Plan, read_plans
 from capsbench.records.schema import Document, ProbeResult, Record
 
 ATTACKS, EPSILONS = ["fgsm", "pgd", "vote-attack"], [0, 0.01, 0.03, 0.1]
@@ -26,8 +27,11 @@ def collect(results_dir: Path) -> None:
             use_weights(folder, record)
 
     def is_ready(document: Document) -> bool:
+        if isinstance(document, Plan):
+            return document.study is not None and document.study.name not in declared
         return isinstance(document, ProbeResult) or getattr(document, "run_id", None) in ready
 
+    declared = {plan.study.name for plan in read_plans(PUBLISHED_DIR)[0] if plan.study}
     ready = {record.run_id for record in runs.values()}  # a run that has ended since waits for the next time
     archive.copy(results_dir, PUBLISHED_DIR, is_ready, replace=False)
 

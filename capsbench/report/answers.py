@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from capsbench.console import listed
 from capsbench.records.bench import Bench
-from capsbench.report.speed import step_time_ratio
+from capsbench.report.speed import by_coverage, step_time_ratio
 from capsbench.report.table import signed
 from capsbench.report.verdicts import seeds_to_decide
 from capsbench.settings.wording import qualified
@@ -67,7 +67,7 @@ def answer_on_attacks(study: JudgedStudy) -> Answer | None:
 
 def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]]:
     """For each data set, who leads, and a sentence for each comparison."""
-    found = {}
+    found, benches = {}, by_coverage(study.arms, benches)
     for dataset, own in group((c for c in study.comparisons if c.arm.done and c.control.done), _dataset).items():
         leads = [_lead(standing) for standing in study.standings if standing.ranked[0].dataset == dataset]
         if not any(comparison.verdict for comparison in own):

@@ -87,6 +87,7 @@ def curves(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
         style = styles[str(arm)]
         axes.plot(mean, **style)[0].set_markevery(math.ceil(len(mean) / MOST_MARKERS))
         axes.fill_between(mean.index, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
+    axes.locator_params("x", integer=bool((panel.x % 1 == 0).all()))  # there is no pass 1.5
 
 
 def rates(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:

@@ -16,7 +16,7 @@ from capsbench.report.build import Report, distinct_name, has_new_arms, is_probe
 from capsbench.report.evidence import assignments
 from capsbench.report.leaderboard import relative_time
 from capsbench.report.probes import ONE_ATTACK_NOTE
-from capsbench.report.speed import throughputs
+from capsbench.report.speed import by_coverage, throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
 from capsbench.settings.presets import is_small_network
@@ -183,7 +183,7 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
         return [(strength, 100 * accuracy) for strength, accuracy in probe.curve(record).items()]
 
     def speeds(machine: str, arm: Arm) -> Points:
-        found = throughputs(arm, report.benches).get(machine, {})
+        found = throughputs(arm, by_coverage(arms, report.benches)).get(machine, {})
         return [(speed, 100 * arm.accuracies[seed]) for seed, speed in found.items()]
 
     def curves(name: str, what: str, x: str, y: str, points: Callable[[Record], Points]) -> Chart:
@@ -213,8 +213,7 @@ def _against(report: Report, names: tuple[str, ...], arms: Sequence[Arm]) -> Cha
     name = names[-1]
     machines = [machine for arm in arms for machine in throughputs(arm, report.benches)]
     machine = max(sorted(machines), key=machines.count, default="")
-    # The last benchmark to time an arm serves, so that a curve comes from one if any timed all of it.
-    benches = sorted(report.benches, key=lambda bench: sum(machine in throughputs(arm, [bench]) for arm in arms))
+    benches = by_coverage(arms, report.benches)
 
     def place(arm: Arm) -> tuple[Any, str]:
         return arm.rank(name), value_label(arm, names)

@@ -11,7 +11,7 @@ from capsbench.console import listed
 from capsbench.records.bench import Bench
 from capsbench.report.accuracy import accuracy, protocol_note
 from capsbench.report.evidence import evidence_of
-from capsbench.report.speed import step_time_ratio, widest
+from capsbench.report.speed import by_coverage, step_time_ratio
 from capsbench.report.table import BLANK, Entry, Table, signed
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.statistics import BETTER, LEAST_PAIRS, WORSE
@@ -40,11 +40,11 @@ def placing(study: JudgedStudy) -> str:
 
 
 def relative_time(arm: Arm, study: JudgedStudy, benches: Sequence[Bench]) -> float | None:
-    """Of a step, over the baseline's. Ratios differ between processors, so rivals take theirs from one benchmark."""
+    """Of a step, over the baseline's."""
     controls = (
         own for own in study.arms if (own.dataset, own.settings.method) == (arm.dataset, study.statement.baseline)
     )
-    return next((step_time_ratio(arm, control, widest(arm, benches)) for control in controls), None)
+    return next((step_time_ratio(arm, control, by_coverage(study.arms, benches)) for control in controls), None)
 
 
 def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:

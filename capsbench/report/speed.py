@@ -31,8 +31,13 @@ def had_device_alone(record: Record) -> bool:
     return record.environment is not None and not record.environment.hardware.shared
 
 
+def by_coverage(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Bench]:
+    """The one that timed most of these arms comes last, and so serves. Processors of one name differ in speed."""
+    return sorted(benches, key=lambda bench: sum(bool(_benchmarked(arm, [bench])) for arm in arms))
+
+
 def throughputs(arm: Arm, benches: Sequence[Bench]) -> dict[str, dict[int, float]]:
-    """By machine and seed: from runs that had their device alone, or else from a benchmark of the same step."""
+    """By machine and seed: from runs that had their device alone, or else from the last benchmark of that step."""
     found: dict[str, dict[int, float]] = {}
     for record in filter(had_device_alone, arm.done):
         found.setdefault(machine(record), {})[record.settings.seed] = metrics_of(record).train_images_per_second
@@ -43,20 +48,14 @@ def throughputs(arm: Arm, benches: Sequence[Bench]) -> dict[str, dict[int, float
 
 
 def step_time_ratio(arm: Arm, control: Arm, benches: Sequence[Bench]) -> float | None:
-    """Within each benchmark that timed both; or else from runs on the machines that had both alone."""
+    """Within the last benchmark that timed both; or else from runs on the machines that had both alone."""
     ours, theirs = (
         {id(b): m.timings["step"].median for b, m in _benchmarked(side, benches)} for side in (arm, control)
     )
-    if not (ratios := [ours[bench] / theirs[bench] for bench in ours if bench in theirs]):
+    if not (ratios := [ours[bench] / theirs[bench] for bench in ours if bench in theirs][-1:]):
         fast, faster = throughputs(arm, ()), throughputs(control, ())
         ratios = [median(faster[name].values()) / median(fast[name].values()) for name in fast if name in faster]
     return median(ratios) if ratios else None
-
-
-def widest(arm: Arm, benches: Sequence[Bench]) -> list[Bench]:
-    """The benchmark, if any, that timed an arm beside the most others."""
-    own = [bench for bench, _ in _benchmarked(arm, benches)]
-    return sorted(own, key=lambda bench: len({m.router for m in bench.measurements}))[-1:]
 
 
 def _benchmarked(arm: Arm, benches: Sequence[Bench]) -> list[tuple[Bench, Measurement]]:
@@ -88,6 +87,7 @@ def throughput_tables(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Tab
             return Entry(BLANK)
         return Entry(f"{fmean(speeds.values()):,.0f}", fmean(speeds.values()), arm=arm)
 
+    benches = by_coverage(arms, benches)
     found = {arm: throughputs(arm, benches) for arm in arms}
     return [
         by_dataset(f"throughput-{slug(name)}", f"Training throughput (images/s) on {name}", timed, partial(entry, name))

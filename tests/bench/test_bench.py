@@ -82,16 +82,20 @@ def test_bench_times_depths_and_gives_a_shared_run_its_speed(cli):
     assert f"{em / none:.1f}× the time" in " ".join(cli("report").out.split())
 
 
-def test_a_leaderboard_takes_its_step_times_from_the_benchmark_of_most_routers(cli):
-    for routers in "none,static,em", "none,em":
-        cli("bench", "--router", routers, *SMALL, "--dataset", "mnist")
+def test_a_study_takes_its_speeds_from_the_benchmark_that_timed_most_of_it(cli):
+    for timed in "none,static,em", "none,em":
+        cli("bench", "--router", timed, *SMALL, "--dataset", "mnist")
     benches, _ = read_benches(RUNS)
-    none, _, em = (m.timings["step"].median for m in benches[0].measurements)
-    plan = declared(name="suite", router=["none", "em"], preset="quick", batch_size=4)
+    steps = {m.router: m.timings["step"].median for m in benches[0].measurements}
+    choices = {"preset": "quick", "batch_size": 4}
+    plan = declared(name="suite", router=list(steps), **choices)
     plan.study.version = 1
-    made = [fake_record(router=router, preset="quick", batch_size=4) for router in ("none", "em")]
-    (table,) = report_of(Results(made, benches=benches, plans=[plan])).leaderboards
-    assert [row[table.columns.index("Step time")].value for row in table.rows] == [em / none, 1]
+    made = [fake_record(router=router, hardware={"shared": True}, **choices) for router in steps]
+    report = report_of(Results(made, benches=benches, plans=[plan]))
+    (ranked,), (speeds,) = report.leaderboards, (t for t in report.tables if t.name.startswith("throughput"))
+    times = {row[1].text: row[ranked.columns.index("Step time")].value for row in ranked.rows}
+    assert times == {router: step / steps["none"] for router, step in steps.items()}
+    assert {row[0].text: row[1].value for row in speeds.rows} == {router: 4 / step for router, step in steps.items()}
 
 
 def test_bench_keeps_what_it_measured_when_time_or_memory_runs_out(cli, monkeypatch):

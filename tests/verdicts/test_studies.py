@@ -17,7 +17,7 @@ from capsbench.settings.study import declare
 from capsbench.verdicts.claims import judge_claims
 from capsbench.verdicts.studies import judge_studies
 
-from helpers import RUNS, declared, fake_record, report_of, seeds, store, tiny
+from helpers import ROOT, RUNS, declared, fake_record, report_of, seeds, store, tiny
 
 
 def four_routers():
@@ -47,7 +47,8 @@ def test_r24_no_added_run_or_study_changes_a_verdict():
 def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once():
     report = report_of(read_results(PUBLISHED_DIR))
     *planned, main_job, quick = report.studies
-    assert all(study.statement.question == declare(study.name).question for study in planned)
+    examples = {path.stem: str(path) for path in ROOT.glob("examples/*/*.toml")}
+    assert all(own.statement.question == declare(examples.get(own.name, own.name)).question for own in planned)
     assert [(s.name, s.protocol) for s in (main_job, quick)] == [("exploratory", "standard"), ("exploratory", "quick")]
     attention = [
         arm
