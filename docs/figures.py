@@ -223,6 +223,11 @@ def starting_weights() -> str:
 
 
 @figure
+def why_dynamic() -> str:
+    return report_table("why-dynamic", "verdicts", "Router", "Against", *VERDICT)
+
+
+@figure
 def depth_accuracy() -> str:
     return report_table("depth", "ablation-capsule-layers", "Router", "1", "2", "4")
 

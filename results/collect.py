@@ -40,7 +40,8 @@ def use_weights(folder: RunFolder, record: Record) -> None:
     settings, published = record.settings, RunFolder(PUBLISHED_DIR / record.run_id)
     if (settings.preset, settings.dataset) in ATTACKED:
         capsbench.evaluate(folder.path, ATTACKS, strengths=EPSILONS, mlflow=False)
-    if settings.seed or not settings.has_router or settings.router_source or published.record.exists():
+    is_built_in = settings.has_router and not settings.router_source  # another router may have no couplings to show
+    if settings.seed or not is_built_in or published.record.exists():
         return
     capsbench.explore([folder.path], folder.path.parent, folder.path / "explorer.html")
     published.path.mkdir(exist_ok=True)
