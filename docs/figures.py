@@ -13,7 +13,7 @@ from capsbench.records.bench import Bench, Measurement
 from capsbench.records.results import Results, read_results
 from capsbench.report.answers import answers
 from capsbench.report.build import Report
-from capsbench.report.leaderboard import relative_time
+from capsbench.report.leaderboard import relative_times
 from capsbench.report.speed import by_coverage, step_time_ratio
 from capsbench.report.table import BLANK, in_points, signed
 from capsbench.report.verdicts import seeds_to_decide
@@ -83,11 +83,12 @@ def verdicts_of(name: str, is_shown: Callable[[Comparison], bool] = bool) -> str
         arm, control, differences, verdict, *_ = comparison
         assert verdict
         size = f"{signed(100 * verdict.difference)} {in_points(verdict.interval)}, n={len(differences)}"
-        time = step_time_ratio(arm, control, by_coverage(study(name).arms, report().benches))
+        time = step_time_ratio(arm, control, benches)
         seeds = seeds_to_decide(comparison)
         wording = f"{comparison.wording}; {seeds} seeds would decide" if seeds else comparison.wording
         return [arm.dataset, f"`{arm.label}`", f"`{control.label}`", size, wording, f"{time:.2f}×" if time else ""]
 
+    benches = by_coverage(study(name).arms, report().benches)
     rows = map(row, filter(is_shown, study(name).comparisons))
     return markdown(["Data set", "Router", "Against", "Difference", "Verdict", "Step time"], rows)
 
@@ -150,13 +151,12 @@ def ladder() -> str:
 
 @figure
 def assignment() -> str:
-    suite, assigned = study("leaderboard"), "Assigned (%), by pass"
-    times = {arm.label: relative_time(arm, suite, report().benches) for arm in suite.arms if arm.dataset == "parts"}
+    timed, assigned = relative_times(study("leaderboard"), report().benches), "Assigned (%), by pass"
+    times = {arm.label: f"{time:.1f}×" for arm, time in timed.items() if arm.dataset == "parts"}
     rows = (
-        (row["Router"], row["Accuracy (%)"], row[assigned], f"{time:.1f}×" if time else "")
+        (row["Router"], row["Accuracy (%)"], row[assigned], times.get(row["Router"], ""))
         for row in report_rows("ladder", "assignment")
         if row["Data set"] == "parts"
-        for time in [times.get(row["Router"])]
     )
     return markdown(["Router", "Accuracy (%)", assigned, "Step time"], rows)
 

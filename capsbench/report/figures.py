@@ -14,7 +14,7 @@ from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
 from capsbench.report.build import Report, distinct_name, has_new_arms, is_probed_first
 from capsbench.report.evidence import assignments
-from capsbench.report.leaderboard import relative_time
+from capsbench.report.leaderboard import relative_times
 from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import by_coverage, throughputs
 from capsbench.report.style import router_colours
@@ -112,9 +112,10 @@ def _charts(report: Report, study: JudgedStudy) -> Iterator[tuple[Chart, Sequenc
 
 def _against_cost(report: Report, study: JudgedStudy) -> Chart:
     def points(arm: Arm) -> Points:
-        time = relative_time(arm, study, report.benches)
+        time = times.get(arm)
         return [(time, 100 * accuracy) for accuracy in arm.accuracies.values() if time]
 
+    times = relative_times(study, report.benches)
     x = f"Step time over {study.baseline}'s"
     return Chart(
         "cost", "Test accuracy against the time of a step", drawing.means, x, ACCURACY, points, None, EACH_SEED
@@ -183,7 +184,7 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
         return [(strength, 100 * accuracy) for strength, accuracy in probe.curve(record).items()]
 
     def speeds(machine: str, arm: Arm) -> Points:
-        found = throughputs(arm, by_coverage(arms, report.benches)).get(machine, {})
+        found = throughputs(arm, benches).get(machine, {})
         return [(speed, 100 * arm.accuracies[seed]) for seed, speed in found.items()]
 
     def curves(name: str, what: str, x: str, y: str, points: Callable[[Record], Points]) -> Chart:
@@ -191,6 +192,7 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
             name, what, drawing.curves, x, y, _each_run(points), None, "mean and standard deviation over seeds"
         )
 
+    benches = by_coverage(arms, report.benches)
     accuracies = _each_run(lambda record: [(100 * metrics_of(record).test_accuracy, None)])
     yield Chart("accuracy", "Test accuracy", drawing.rows, ACCURACY, "", accuracies, None, EACH_SEED)
     for machine in sorted({machine for arm in arms for machine in throughputs(arm, report.benches)}):

@@ -39,12 +39,17 @@ def placing(study: JudgedStudy) -> str:
     return f"{best} ranks {overall[best]} of {len(overall)}{f', tied with {tied}' if tied else ''}."
 
 
-def relative_time(arm: Arm, study: JudgedStudy, benches: Sequence[Bench]) -> float | None:
-    """Of a step, over the baseline's."""
-    controls = (
-        own for own in study.arms if (own.dataset, own.settings.method) == (arm.dataset, study.statement.baseline)
+def relative_times(study: JudgedStudy, benches: Sequence[Bench]) -> dict[Arm, float]:
+    """Of each arm's step, over the baseline's, where both were timed."""
+    benches = by_coverage(study.arms, benches)
+    controls = group(
+        (arm for arm in study.arms if arm.settings.method == study.statement.baseline), lambda a: a.dataset
     )
-    return next((step_time_ratio(arm, control, by_coverage(study.arms, benches)) for control in controls), None)
+    return {
+        arm: ratio
+        for arm in study.arms
+        if arm.dataset in controls and (ratio := step_time_ratio(arm, controls[arm.dataset][0], benches))
+    }
 
 
 def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:
@@ -53,6 +58,7 @@ def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:
     places = {arm: _place(rank, own.ranks.values()) for own in study.standings for arm, rank in own.ranks.items()}
     marks = {c.control: MARKS.get(str(c.word), "") for c in study.comparisons if study.statement.entrant}
     datasets, rows = list(dict.fromkeys(arm.dataset for arm in study.arms)), []
+    times = relative_times(study, benches)
 
     def scored(arm: Arm | None) -> Entry:
         entry = accuracy(arm) if arm else Entry("not run")
@@ -63,9 +69,7 @@ def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:
         arms, rank = {arm.dataset: arm for arm in routers[name]}, overall.get(name)
         row = [Entry(_place(rank, overall.values()), rank) if rank else Entry("-")]
         row.append(Entry(name, cite=next(iter(citations([routers[name][0].settings.method])), None)))
-        rows.append(
-            [*row, *(scored(arms.get(dataset)) for dataset in datasets), *_costs(routers[name], study, benches)]
-        )
+        rows.append([*row, *(scored(arms.get(dataset)) for dataset in datasets), *_costs(routers[name], times)])
     seeds = max(len(arm.seeds) for arm in study.arms)
     notes = [
         f"Test accuracy (%): the mean ± the standard deviation over {seeds} seeds. In brackets is the rank on that "
@@ -99,12 +103,12 @@ def _place(rank: int, ranks: Iterable[int]) -> str:
     return f"={rank}" if list(ranks).count(rank) > 1 else str(rank)
 
 
-def _costs(arms: Sequence[Arm], study: JudgedStudy, benches: Sequence[Bench]) -> list[Entry]:
+def _costs(arms: Sequence[Arm], relative: dict[Arm, float]) -> list[Entry]:
     def lost(arm: Arm) -> str:
         changes = [e.uniform_accuracy - e.accuracy for e in evidence_of(arm) if e.uniform_accuracy is not None]
         return signed(100 * fmean(changes), 1) if changes else BLANK
 
-    times = [ratio for arm in arms if (ratio := relative_time(arm, study, benches))]
+    times = [relative[arm] for arm in arms if arm in relative]
     count = arms[0].done[0].classifier_parameters if arms[0].done else None
     time = Entry(f"{median(times):.2f}×", median(times)) if times else Entry(BLANK)
     return [time, Entry(f"{count:,}", count) if count else Entry(BLANK), Entry(", ".join(map(lost, arms)))]

@@ -52,9 +52,10 @@ def step_time_ratio(arm: Arm, control: Arm, benches: Sequence[Bench]) -> float |
     ours, theirs = (
         {id(b): m.timings["step"].median for b, m in _benchmarked(side, benches)} for side in (arm, control)
     )
-    if not (ratios := [ours[bench] / theirs[bench] for bench in ours if bench in theirs][-1:]):
-        fast, faster = throughputs(arm, ()), throughputs(control, ())
-        ratios = [median(faster[name].values()) / median(fast[name].values()) for name in fast if name in faster]
+    if both := [bench for bench in ours if bench in theirs]:
+        return ours[both[-1]] / theirs[both[-1]]
+    fast, faster = throughputs(arm, ()), throughputs(control, ())
+    ratios = [median(faster[name].values()) / median(fast[name].values()) for name in fast if name in faster]
     return median(ratios) if ratios else None
 
 
