@@ -30,10 +30,11 @@ def random_dataset(size: Size) -> Dataset:
     """Capsules come as `image_size` children of `colours` numbers."""
     count, side = max(size.batch, 2 * size.classes), size.image_size
     images = torch.randint(256, (count, side, side, size.colours), dtype=torch.uint8, generator=stream("bench"))
-    if size.dataset and find("dataset", size.dataset).declared("input", "") == "capsules":
+    like = find("dataset", size.dataset or "mnist")
+    if like.declared("input", "") == "capsules":
         images = torch.randn(count, side, size.colours, generator=stream("bench"))
     split = Split(images, torch.arange(count) % size.classes)
-    return Dataset(tuple(map(str, range(size.classes))), split, split)
+    return Dataset(tuple(map(str, range(size.classes))), split, split, objects=like.declared("overlapping", 1))
 
 
 class Workload:

@@ -15,6 +15,7 @@ class DataSource:
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # where it departs from a preset
     note: ClassVar[str] = ""  # goes under each table of its accuracy
     image: ClassVar[tuple[int, int] | None] = None  # channels and side, for `bench --dataset`
+    overlapping: ClassVar[int] = 1  # the images in one scene, likewise
     difficulty: ClassVar[dict[str, float]] = {}  # its place on a ladder of data sets, for the figure of that
     column: ClassVar[int] = 99  # a built-in one's place in the tables
 

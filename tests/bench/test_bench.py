@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from capsbench.bench.workload import random_dataset
 from capsbench.kernels.backends import FASTEST
 from capsbench.records.bench import read_benches
 from capsbench.records.results import Results
@@ -70,6 +71,13 @@ def test_bench_takes_a_data_sets_shape_a_peer_and_sizes_for_the_passes(cli):
     none, em = (m.timings["step"].median for m in bench.measurements[:2])
     assert times.rows[1][times.columns.index("Step time over none")].value == em / none
     assert passes.rows[1][-1].value == bench.passes[0].timing.median / bench.passes[1].timing.median
+
+
+def test_bench_overlaps_two_images_as_multimnist_does(cli):
+    cli("bench", "--router", "none", *SMALL, "--dataset", "mnist,multimnist")
+    ((bench,), _) = read_benches(RUNS)
+    timed = [(m.size.image_size, random_dataset(m.size).objects, "step" in m.timings) for m in bench.measurements]
+    assert timed == [(28, 1, True), (36, 2, True)]
 
 
 def test_bench_times_depths_and_gives_a_shared_run_its_speed(cli):

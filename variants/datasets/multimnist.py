@@ -11,8 +11,9 @@ from capsbench import Dataset
 class MultiMNIST(MNIST):
     defaults = {"shift": 4}
     presets = {"quick": {"test_limit": 10_000}, "small": {"test_limit": 10_000}}
-    image = None
+    image = (1, 36)
+    overlapping = 2
     column = 6
 
     def load(self, data_dir: Path) -> Dataset:
-        return replace(super().load(data_dir), canvas=36, objects=2)
+        return replace(super().load(data_dir), canvas=36, objects=self.overlapping)
