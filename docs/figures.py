@@ -167,6 +167,16 @@ def more_passes() -> str:
 
 
 @figure
+def multimnist() -> str:
+    return verdicts_of("small-multimnist")
+
+
+@figure
+def multimnist_couplings() -> str:
+    return report_table("small-multimnist", "routing", "Router", *COUPLINGS)
+
+
+@figure
 def accuracy() -> str:
     return report_table("small", "accuracy", routers=ROUTERS)
 
