@@ -209,7 +209,14 @@ def conclusions() -> str:
 
 @figure
 def affine() -> str:
-    return report_table("small", "affine", *AFFINE)
+    return report_table("small-shared-weights", "affine", *AFFINE)
+
+
+@figure
+def shared_weights() -> str:
+    rows = report_rows("small-shared-weights", "verdicts")
+    columns = "Router", "Against", *VERDICT
+    return markdown(columns, (map(row.get, columns) for row in rows if "shared" in row["Router"]))
 
 
 @figure
@@ -219,7 +226,7 @@ def decoder() -> str:
 
 @figure
 def tuning() -> str:
-    return report_table("", "tuning-small")
+    return report_table("", "tuning-small", routers=ROUTERS)
 
 
 @figure
