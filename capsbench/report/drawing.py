@@ -14,7 +14,7 @@ from capsbench.settings.wording import typed
 
 COLUMN_INCHES, PANEL_INCHES, LINE_INCHES = 3.3, 1.55, 0.16
 LEAST_INCHES = 1.8
-LEGEND_CHARACTERS = 52  # in one line
+LEGEND_CHARACTERS, ROW_CHARACTERS = 52, 22  # in one line
 MOST_PANELS = 10  # the tables hold the rest
 DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 MARKERS, MOST_MARKERS = "osD^v", 8
@@ -40,7 +40,8 @@ def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: d
     across = max(1, min(len(labels), LEGEND_CHARACTERS // (6 + max(map(len, labels)))))
     if has_rows:
         heights = [
-            0.5 + LINE_INCHES * sum(1.3 + textwrap.fill(a, 20).count("\n") for a in p.arm.unique()) for _, p in panels
+            0.5 + LINE_INCHES * sum(0.3 + len(textwrap.wrap(a, ROW_CHARACTERS)) for a in p.arm.unique())
+            for _, p in panels
         ]
         legend = 0.0
     else:
@@ -75,7 +76,7 @@ def rows(axes: Axes, panel: pd.DataFrame, styles: dict[str, Style]) -> None:
             axes.plot(interval, [row, row], color=colour, linewidth=1.8)
     if isinstance(panel.y.iloc[0], tuple):
         axes.axvline(0, color="black", linewidth=0.7)
-    axes.set_yticks(range(len(arms)), [textwrap.fill(str(arm), 20) for arm, _ in arms])
+    axes.set_yticks(range(len(arms)), [textwrap.fill(str(arm), ROW_CHARACTERS) for arm, _ in arms])
     axes.set_ylim(len(arms) - 0.4, -0.6)
 
 

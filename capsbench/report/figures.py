@@ -156,8 +156,8 @@ def _differences(study: JudgedStudy) -> Chart:
         interval = tuple(100 * end for end in verdict.interval) if verdict else ()
         return [(100 * difference, interval) for difference in found[arm].differences] if arm in found else []
 
-    controls = {comparison.control.name or comparison.control.settings.method for comparison in found.values()}
-    control = controls.pop() if len(controls) == 1 and "=" not in study.baseline else "its control"
+    controls = {comparison.control.label for comparison in found.values()}
+    control = controls.pop() if len(controls) == 1 else "its control"
     has_interval = any(comparison.verdict for comparison in found.values())
     shown = "the mean, its uncorrected 95% interval, and each seed" if has_interval else EACH_SEED
     caption = f"The paired difference from {control}"

@@ -1,6 +1,7 @@
 """The report's web pages, in a real browser."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,17 @@ def test_captions_promise_only_what_is_drawn_and_no_ticks_collide(report):
     captions = {name: caption for name, caption, _ in drawn}
     assert "One attack may fail" in captions["probe-vote-attack-1000-standard"]
     assert "95% interval" in captions["differences-standard"] and "one run each" in drawn[-1].caption
+
+
+def test_a_figure_of_differences_names_a_control_only_if_all_share_it(report):
+    plan = declared(name="shared", router=["none", "em"], shared_weights=[False, True])
+    arms = product(["none", "em"], [{}, {"shared_weights": True}])
+    made = [record for router, options in arms for record in seeds(0.8, router=router, options=options)]
+    mixed = report_of(Results(made, plans=[plan]))
+    with house_style():
+        one, several = (next(d for d in draw_figures(r) if d.name.startswith("differences")) for r in (report, mixed))
+    assert "from none" in one.caption and "from its control" in several.caption
+    assert "em\n(shared_weights=true)" in [label.get_text() for label in several.figure.axes[0].get_yticklabels()]
 
 
 @pytest.mark.slow
