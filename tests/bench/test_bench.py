@@ -119,7 +119,7 @@ def test_bench_keeps_what_it_measured_when_time_or_memory_runs_out(cli, monkeypa
         ("--classes 1", "from 2"),
         ("--path fast", "Unknown path"),
         ("--image-size 8", "17"),
-        ("--dataset multimnist", "Give --image-size"),
+        ("--dataset smallnorb-azimuth", "Give --image-size"),
         ("--dataset mnist --image-size 32", "not both"),
         ("--pass-size 1x2x3", "five sizes"),
         ("--pass-size 99999x99999x8x8x8", "too large"),
