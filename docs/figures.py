@@ -214,9 +214,8 @@ def affine() -> str:
 
 @figure
 def shared_weights() -> str:
-    rows = report_rows("small-shared-weights", "verdicts")
-    columns = "Router", "Against", *VERDICT
-    return markdown(columns, (map(row.get, columns) for row in rows if "shared" in row["Router"]))
+    shared = [f"{router} (shared_weights=true)" for router in ROUTERS]
+    return report_table("small-shared-weights", "verdicts", "Router", "Against", *VERDICT, routers=shared)
 
 
 @figure
