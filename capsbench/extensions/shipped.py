@@ -22,7 +22,7 @@ SHIPPED = {
         "digits": "520cd291a67a05b4",
         "fashion-mnist": "ed8c4804dab58a3c",
         "mnist": "28e0363dc3960b3b",
-        "multimnist": "1ec2149d75925ea9",
+        "multimnist": "3ab3792d437d766d",
         "parts": "abb15809b72a6df5",
         "parts-clutter-20": "49cfd3879da7464b",
         "parts-clutter-40": "844e8a19ff4d3c39",
