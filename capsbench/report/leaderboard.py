@@ -79,6 +79,8 @@ def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:
         "the decoder. Forced uniform: the change in accuracy on each data set when the trained network's couplings are "
         f"made uniform. {protocol_note(study.arms)}",
     ]
+    if not all(record.has_learned for arm in study.arms for record in arm.done):
+        notes.append("A collapsed run counts in the mean but not in the tests, which can flatter that router's rank.")
     if entrant := study.statement.entrant:
         notes.append(f"† {entrant} is better, and ‡ worse, after Holm's correction over its comparisons there.")
     notes += [f"Not run yet: {listed(waiting)}."] if waiting else []

@@ -104,3 +104,7 @@ def test_ranks_show_ties_and_what_couplings_are_worth():
     texts = [[entry.text for entry in row] for row in table.rows]
     assert [row[:2] for row in texts] == [["=1", "dynamic"], ["=1", "em"], ["3", "none"], ["4", "vb"]]
     assert texts[1][2:] == ["90.03 ± 0.15 (=1)", "1.00×", texts[1][4], "−40.0"]
+    assert "collapsed" not in " ".join(table.notes)
+    made[-1].metrics.commonest_prediction = 1
+    (table,) = report_of(Results(made, plans=[plan])).leaderboards
+    assert table.rows[-1][0].text == "-" and "A collapsed run counts in the mean" in " ".join(table.notes)
