@@ -72,9 +72,9 @@ def report_rows(study: str, kind: str, routers: Collection[str] = ()) -> list[di
 
 
 def report_table(study: str, kind: str, *columns: str, routers: Collection[str] = ()) -> str:
-    """Those rows as Markdown, with all their columns or some."""
+    """Those rows as Markdown, with some columns, or all that they fill."""
     rows = report_rows(study, kind, routers)
-    shown = columns or rows[0].keys()
+    shown = columns or [column for column in rows[0] if any(row[column] for row in rows)]
     return markdown(shown, (map(row.get, shown) for row in rows))
 
 
