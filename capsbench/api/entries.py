@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 
 
 def conclude(study: Study, results_dir: Path, out: Path, device: object) -> Report:
-    """Times the entrant beside the baseline, and writes its folder."""
+    """Times the entrant beside its rivals, and writes its folder."""
     plan = next(
         plan
         for plan in reversed(read_results(results_dir).studies)
@@ -162,13 +162,14 @@ def _plain_name(router: Extension, results: Results) -> dict[str, str]:
 
 
 def _time(plan: Plan, results_dir: Path, device: object) -> None:
-    rows = _own_rows(plan)
-    settings = rows[0].settings
-    datasets = list(dict.fromkeys(row.settings.dataset for row in rows))
-    known = {(m.router, m.size.dataset) for bench in read_results(results_dir).benches for m in bench.measurements}
-    if any((settings.method, dataset) not in known for dataset in datasets):
-        say("Timing it beside the baseline.")
-        choices = {"preset": settings.preset, "precision": settings.precision}
-        request = Request([BASELINE, settings.extension("router").reference], choices, datasets=datasets)
-        with suppress(UserError), quietly(True):  # its step time is then left blank
-            benchmark(request, device, results_dir, Stop())
+    """All in the same rounds, since even the ratios of step times differ between processors."""
+    every = [row.settings for row in plan.rows]
+    wanted = {(settings.method, settings.dataset) for settings in every}
+    benches = read_results(results_dir).benches
+    if not any(wanted <= {(m.router, m.size.dataset) for m in bench.measurements} for bench in benches):
+        say("Timing it beside its rivals.")
+        routers = list(dict.fromkeys(settings.extension("router").reference for settings in every))
+        datasets = list(dict.fromkeys(settings.dataset for settings in every))
+        choices = {"preset": every[0].preset, "precision": every[0].precision}
+        with suppress(UserError), quietly(True):  # the step times are then left blank
+            benchmark(Request(routers, choices, datasets=datasets), device, results_dir, Stop())

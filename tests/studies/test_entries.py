@@ -17,7 +17,7 @@ from capsbench.studies.planning import plan_study
 
 from helpers import ROUTERS, declared, records, report_of, seeds
 
-SUITE = "version=1\nrouter='none'\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\n"
+SUITE = "version=1\nrouter=['none','static']\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\n"
 HERE = ["--no-mlflow", "--device", "cpu"]
 
 
@@ -29,7 +29,7 @@ def suite(cli, monkeypatch):
         monkeypatch.setattr(f"capsbench.{module}.SUITES", ["tiny.toml"])
     monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
     monkeypatch.setattr("capsbench.cli.entries.Resources", lambda *given, isolated: Resources(*given))
-    cli("matrix", "tiny.toml", "--router", "none", "--results-dir", "published", *HERE)
+    cli("matrix", "tiny.toml", "--results-dir", "published", *HERE)
     cli("new-router", "mine")
 
 
@@ -48,6 +48,7 @@ def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
     assert {path.name for path in folder.iterdir()} == names | {"runs", "table.tex"}
     assert not any(str(Path.cwd()) in path.read_text() for path in folder.rglob("*.json"))
     assert "rose linearly over the first" in (folder / "methods.tex").read_text()
+    assert (folder / "table.tex").read_text().count(r"$\times$") == 3  # the published routers have step times too
     assert "with identical weights" in " ".join(cli("verify", folder).out.split())
 
     seed = next(record for record in records() if record.settings.seed == 1)
