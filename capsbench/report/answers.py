@@ -110,9 +110,11 @@ def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
     places = len(set(map(place, judged)))
     found = group(real, lambda c: (c.word, _in_full(c.control, comparisons), c.arm.label)).items()
     where = {key: _where(list(map(place, own)), places, unit) for key, own in found}
+    alike = group(where, lambda key: (*key[:2], where[key]))
+    subjects = {key: f"{listed([name for *_, name in own])} {'are' if own[1:] else 'is'}" for key, own in alike.items()}
     sentences = [
-        f"{listed([name for *_, name in own])} {'are' if own[1:] else 'is'} {word} than {control} {place}."
-        for (word, control, place), own in group(where, lambda key: (*key[:2], where[key])).items()
+        f"{subject} {word} than {listed([control for _, control, _ in own])} {place}."
+        for (subject, word, place), own in group(subjects, lambda key: (subjects[key], key[0], key[2])).items()
     ]
     undecided, rest = sum(c.word == UNDECIDED for c in judged), len(judged) - len(real)
     counts = {"within the margin": rest - undecided, "undecided": undecided}

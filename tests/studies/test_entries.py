@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from capsbench.records.results import Results
+from capsbench.report.answers import answer
 from capsbench.report.leaderboard import citations
 from capsbench.settings.definition import TUNING_SEED, digest
 from capsbench.settings.entry import entry
@@ -109,3 +110,10 @@ def test_ranks_show_ties_and_what_couplings_are_worth():
     made[-1].metrics.commonest_prediction = 1
     (table,) = report_of(Results(made, plans=[plan])).leaderboards
     assert table.rows[-1][0].text == "-" and "A collapsed run counts in the mean" in " ".join(table.notes)
+
+
+def test_rivals_that_fare_alike_share_a_sentence():
+    plan = declared(router=["none", "em", "dynamic", "vb"], comparisons=["em vs none", "em vs vb", "em vs dynamic"])
+    made = seeds(0.8, 0, router="none") + seeds(0.85, router="em") + seeds(0.9, -1) + seeds(0.7, 0, router="vb")
+    (study,) = report_of(Results(made, plans=[plan])).studies
+    assert "em is better than none and vb on mnist. em is worse than dynamic on mnist." in str(answer(study))
