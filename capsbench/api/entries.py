@@ -1,7 +1,7 @@
 """Entering a router: its runs, and a folder for a paper and a pull request. And verifying such a folder."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import stdev
@@ -42,13 +42,10 @@ class Finding(NamedTuple):
 
 def conclude(study: Study, results_dir: Path, out: Path, device: object) -> Report:
     """Times the entrant beside its rivals, and writes its folder."""
-    plan = next(
-        plan
-        for plan in reversed(read_results(results_dir).studies)
-        if plan.study and plan.study.entrant == study.entrant
-    )
+    trained = read_results(results_dir)
+    plan = next(plan for plan in reversed(trained.studies) if plan.study and plan.study.entrant == study.entrant)
     settings = _own_rows(plan)[0].settings
-    _time(plan, results_dir, device)
+    _time(plan, trained.benches, results_dir, device)
     results = gather_results(results_dir)
     report = make_report(
         results, View(studies=[str(plan.name)], names=_plain_name(settings.extension("router"), results))
@@ -161,11 +158,10 @@ def _plain_name(router: Extension, results: Results) -> dict[str, str]:
     return {} if router.name in rivals else {router.label: router.name}
 
 
-def _time(plan: Plan, results_dir: Path, device: object) -> None:
+def _time(plan: Plan, benches: Sequence[Bench], results_dir: Path, device: object) -> None:
     """All in the same rounds, since even the ratios of step times differ between processors."""
     every = [row.settings for row in plan.rows]
     wanted = {(settings.method, settings.dataset) for settings in every}
-    benches = read_results(results_dir).benches
     if not any(wanted <= {(m.router, m.size.dataset) for m in bench.measurements} for bench in benches):
         say("Timing it beside its rivals.")
         routers = list(dict.fromkeys(settings.extension("router").reference for settings in every))

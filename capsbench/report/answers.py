@@ -1,5 +1,6 @@
 """A study's verdicts in plain sentences, and who leads."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -109,13 +110,12 @@ def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
     unit = "strength" if judged[0].strength else "data set"
     places = len(set(map(place, judged)))
     found = group(real, lambda c: (c.word, _in_full(c.control, comparisons), c.arm.label)).items()
-    where = {key: _where(list(map(place, own)), places, unit) for key, own in found}
-    alike = group(where, lambda key: (*key[:2], where[key]))
-    subjects = {key: f"{listed([name for *_, name in own])} {'are' if own[1:] else 'is'}" for key, own in alike.items()}
-    sentences = [
-        f"{subject} {word} than {listed([control for _, control, _ in own])} {place}."
-        for (subject, word, place), own in group(subjects, lambda key: (subjects[key], key[0], key[2])).items()
-    ]
+    arms, controls = defaultdict(list), defaultdict(list)  # those that fare alike share a sentence
+    for (word, control, arm), own in found:
+        arms[word, control, _where(list(map(place, own)), places, unit)].append(arm)
+    for (word, control, where), names in arms.items():
+        controls[f"{listed(names)} {'are' if names[1:] else 'is'} {word}", where].append(control)
+    sentences = [f"{verdict} than {listed(names)} {where}." for (verdict, where), names in controls.items()]
     undecided, rest = sum(c.word == UNDECIDED for c in judged), len(judged) - len(real)
     counts = {"within the margin": rest - undecided, "undecided": undecided}
     told = listed([f"{count} {'is' if count == 1 else 'are'} {word}" for word, count in counts.items() if count])
