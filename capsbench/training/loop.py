@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ class Training:
         self.step = Step(settings, self.network, splits.train.to(device), splits.size, self._layouts[0])
         rates = self.schedule.learning_rates(settings.lr, settings.schedule)
         self._scheduled = self.step.schedule(rates, self.schedule.progress())
-        self._logged: dict[str, Tensor] = defaultdict(lambda: torch.full_like(self._scores[:, 0], torch.nan))
+        self._logged: dict[str, Tensor] = defaultdict(partial(torch.full_like, self._scores[:, 0], torch.nan))
         batch = self.schedule.batch * (1 if device.type == "cpu" else 4)
         self.evaluator = Evaluator(self.network, device, settings.precision, batch, check_stop)
 

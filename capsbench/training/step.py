@@ -53,14 +53,21 @@ class Step:
         for parameter in network.parameters():
             self.optimiser.state[parameter].update(recipe.start(parameter))
         self._state_size = sum(map(len, self.optimiser.state.values()))
-        self.objective: Callable[[], tuple[Tensor, Tensor, Extras]] = self._objective
-        self.run: Callable[[], None] = self.run_eagerly
+        # Neither is bound to the step: that cycle would keep its graph and memory until the collector ran.
+        self._objective_of: Callable[[Step], tuple[Tensor, Tensor, Extras]] = Step._objective
+        self._replay: Callable[[], None] | None = None
         self.compiled = self.graphed = False
 
     def schedule(self, learning_rates: Tensor, progress: Tensor) -> Tensor:
         """What `scheduled` is to hold at each step, [steps, names]."""
         columns = [learning_rates, progress, *self.loss.schedule(progress).values()]
         return torch.stack(columns, dim=1).float().to(self.device)
+
+    def objective(self) -> tuple[Tensor, Tensor, Extras]:
+        return self._objective_of(self)
+
+    def run(self) -> None:
+        (self._replay or self.run_eagerly)()
 
     def run_eagerly(self) -> None:
         loss, accuracy, extras = self.objective()
@@ -134,19 +141,19 @@ class Step:
 
     def _compile(self, rewind: Callable[[], None]) -> None:
         try:
-            self.objective = torch.compile(self._objective, dynamic=False)
+            self._objective_of = torch.compile(Step._objective, dynamic=False)
             self.run_eagerly()
             self.compiled = True
         except Exception as error:  # there is no C++ compiler, or the router cannot be traced
             say(f"The step is not compiled, and trains a little more slowly: {describe(error)}")
-            self.objective = self._objective
+            self._objective_of = Step._objective
             rewind()
 
     def _capture(self, rewind: Callable[[], None]) -> None:
         try:
             if not all(getattr(module, "capturable", True) for module in self.network.modules()):
                 raise RuntimeError("the router sets capturable = False")
-            self.run = capture(self.run_eagerly, rewind, self.scores[0], list(self.network.parameters()))
+            self._replay = capture(self.run_eagerly, rewind, self.scores[0], list(self.network.parameters()))
             self.graphed = True
         except RuntimeError as error:
             say(f"The step cannot be captured in a CUDA graph, and trains more slowly: {describe(error)}")

@@ -1,6 +1,9 @@
 """The guard on a CUDA graph, with stand-ins for graphs that are right and wrong."""
 
+import gc
+import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -57,6 +60,24 @@ def test_graphs_that_are_alive_share_no_stream_and_a_dead_one_leaves_its_own(sta
     del alive[3]
     graph.capture(loss.zero_, lambda: None, loss)
     assert stand_in.streams[-1] is stand_in.streams[3]
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_finished_run_frees_its_step_and_graph_without_the_collector(compile, stand_in, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    run = training()
+    run.step.warm_up(compile)
+    step, start = weakref.ref(run.step), {name: tensor.clone() for name, tensor in run.step.state().items()}
+    stand_in.work = lambda: step().run_eagerly()
+    gc.disable()
+    try:
+        run.step._capture(lambda: step().restore(start))
+        run.advance()
+        assert (run.step.compiled, run.step.graphed) == (compile, True) and stand_in.streams[0] in graph._graphs
+        del run
+        assert step() is None and stand_in.streams[0] not in graph._graphs
+    finally:
+        gc.enable()
 
 
 def test_a_gpu_is_never_given_more_than_about_a_second_of_steps_ahead(monkeypatch):
