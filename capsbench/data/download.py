@@ -99,7 +99,7 @@ def _download_and_unpack(archive: Archive, data_dir: Path) -> None:
             begun.replace(target)
             _unpack(archive, data_dir, "")
             return
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError) as error:  # a clone that is not installed may lack pooch
             is_spoilt = target.exists() or getattr(getattr(error, "response", None), "status_code", 0) == BAD_RANGE
             target.unlink(missing_ok=True)
             if is_spoilt or (begun.exists() and not begun.stat().st_size):
@@ -116,12 +116,12 @@ def _download_and_unpack(archive: Archive, data_dir: Path) -> None:
 
 
 def _download(url: str, begun: Path, start: int) -> None:
-    import pooch
-
     say(f"Downloading {url}" + (f", from {size(start)} on" if start else ""), whole=True)
     if url.startswith("file:"):
         shutil.copyfile(url2pathname(urlsplit(url).path), begun)
         return
+    import pooch
+
     headers = {"Range": f"bytes={start}-"} if start else {}
     with begun.open("ab") as file:
         pooch.HTTPDownloader(stderr.is_terminal, timeout=SILENCE_SECONDS, headers=headers)(url, file, None)

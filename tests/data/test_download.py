@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import sys
 import tarfile
 import threading
 import time
@@ -160,3 +161,10 @@ def test_a_folder_can_be_the_mirror(monkeypatch):
     monkeypatch.setenv("CAPSBENCH_MIRROR", Path("mirror").resolve().as_uri())
     fetch(Archive("set/file.gz", {"set/file": None}, []), DATA)
     assert (DATA / "set/file").read_bytes() == CONTENT
+
+
+def test_without_pooch_a_missing_data_set_gets_one_message_that_says_what_to_do(server, cli, monkeypatch):
+    monkeypatch.setenv("CAPSBENCH_MIRROR", server.url)
+    monkeypatch.setitem(sys.modules, "pooch", None)
+    err = cli("run", *tiny(dataset="mnist"), "--no-mlflow", code=1).err
+    assert err.count("Error:") == 1 and "pooch" in err and "by hand" in err and not server.requests
