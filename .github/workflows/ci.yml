@@ -9,6 +9,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # On Linux, torch's usual build brings gigabytes of CUDA, which can fill a runner's disk.
+  CPU_TORCH: torch<2.15 torchvision --index-url https://download.pytorch.org/whl/cpu
+
 jobs:
   test:
     strategy:
@@ -20,11 +24,13 @@ jobs:
     env:
       PYTHONUTF8: "1"
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
           cache: pip
+      - if: runner.os == 'Linux'
+        run: python -m pip install $CPU_TORCH
       - run: python -m pip install --editable ".[dev]"
       - name: The native kernels were built
         run: python -c "from capsbench.kernels.native import libraries; assert libraries()"
@@ -37,9 +43,9 @@ jobs:
         os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: pypa/cibuildwheel@v3.2
-      - uses: actions/upload-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: pypa/cibuildwheel@v4.3.5
+      - uses: actions/upload-artifact@v7
         with:
           name: wheels-${{ matrix.os }}
           path: wheelhouse/*.whl
@@ -51,8 +57,8 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: actions/download-artifact@v8
         with:
           pattern: wheels-*
           path: dist
@@ -64,13 +70,14 @@ jobs:
   docs:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
           cache: pip
+      - run: python -m venv .venv && .venv/bin/pip install $CPU_TORCH
       - run: make lint docs
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: build/site
 
@@ -83,4 +90,4 @@ jobs:
       id-token: write
     environment: github-pages
     steps:
-      - uses: actions/deploy-pages@v4
+      - uses: actions/deploy-pages@v5
