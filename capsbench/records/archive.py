@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from capsbench.errors import UserError
 from capsbench.files import make_writable_folder, remove_drafts, replacing, write_atomically
 from capsbench.records.bench import Bench
+from capsbench.records.packs import read_packs
 from capsbench.records.plans import Plan
 from capsbench.records.schema import Couplings, Document, ProbeResult, Record, parse
 
@@ -62,18 +63,18 @@ def archived_files(results_dir: Path) -> list[Path]:
 
 def pack(results_dir: Path, archive: Path) -> None:
     with replacing(archive) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
-        for path in archived_files(results_dir):
-            zipped.writestr(path.relative_to(results_dir).as_posix(), _portable(path))
+        for name, content in _members(results_dir).items():
+            zipped.writestr(name, portable(name, content))
 
 
-def copy(results_dir: Path, to: Path, is_wanted: Callable[[Document], bool], replace: bool = True) -> None:
+def copy(results_dir: Path, to: Path, is_wanted: Callable[[Document], bool]) -> None:
     """Some of its documents, as they would go into an archive."""
     copies = {}
-    for path in (path for path in archived_files(results_dir) if path.suffix == ".json"):
+    for name, content in _members(results_dir).items():
         with suppress(UserError):  # the report names a damaged one
-            if is_wanted(_parse(name := path.relative_to(results_dir).as_posix(), path.read_bytes(), results_dir)):
-                copies[to / name] = _portable(path)
-    for path, content in ((path, content) for path, content in copies.items() if replace or not path.exists()):
+            if name.endswith(".json") and is_wanted(_parse(name, content, results_dir)):
+                copies[to / name] = portable(name, content)
+    for path, content in copies.items():
         make_writable_folder(path.parent)
         write_atomically(path, content)
 
@@ -90,10 +91,17 @@ def merge(archive: Path, results_dir: Path) -> Merged:
     return Merged([documents[name] for name in new if name in documents], len(documents.keys() - new))
 
 
-def _portable(path: Path) -> bytes:
+def _members(results_dir: Path) -> dict[str, bytes]:
+    """A packed run travels as a record of its own, with its probes inside."""
+    packed = {f"{run_id}/record.json": line.text for run_id, line in read_packs(results_dir).items()}
+    files = {path.relative_to(results_dir).as_posix(): path.read_bytes() for path in archived_files(results_dir)}
+    return {name: content for name, content in packed.items() if MEMBER.fullmatch(name)} | files
+
+
+def portable(name: str, content: bytes) -> bytes:
     """A record or a plan keeps only the names of the user's files, and not where they were."""
-    if path.name != "record.json" and path.parent.name != "plans":
-        return path.read_bytes()
+    if not (name.endswith("record.json") or name.startswith("plans/")):
+        return content
 
     def named(fields: dict[str, Any]) -> dict[str, Any]:
         places: dict[str, Any] = {
@@ -103,7 +111,7 @@ def _portable(path: Path) -> bytes:
             places["paths"] = {kind: Path(place).name for kind, place in fields["paths"].items()}
         return fields | places
 
-    return json.dumps(json.loads(path.read_bytes(), object_hook=named), indent=1).encode() + b"\n"
+    return json.dumps(json.loads(content, object_hook=named), indent=1).encode() + b"\n"
 
 
 def _read(archive: Path) -> dict[str, bytes]:
@@ -134,5 +142,5 @@ def _parse(name: str, content: bytes, origin: Path) -> Document:
 def _is_settled(name: str, results_dir: Path) -> bool:
     folder, path = name.partition("/")[0], results_dir / name
     if folder not in KINDS and "/probes/" not in name:  # a probe's result names the weights that it is of
-        return (results_dir / folder / "record.json").exists()
+        return (results_dir / folder / "record.json").exists() or folder in read_packs(results_dir)
     return path.exists() and getattr(_parse(name, path.read_bytes(), results_dir), "complete", True)

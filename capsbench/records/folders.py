@@ -1,9 +1,9 @@
-"""A results folder: one folder for each run, named by its id."""
+"""A results folder: one folder for each run, named by its id. Finished runs may also lie in packs."""
 
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from capsbench.console import say
 from capsbench.errors import UserError, describe
 from capsbench.files import make_writable_folder, replace, set_aside, write_atomically
+from capsbench.records.packs import Line, read_packs
 from capsbench.records.schema import Couplings, D, Damaged, Document, ProbeResult, Record, parse
 
 DEFAULT_RESULTS_DIR = Path("results/runs")
@@ -38,7 +39,11 @@ class RunFolder:
     couplings = property(lambda self: self.path / "couplings.json")
     _draft = property(lambda self: self.path / ".draft")
 
-    def read(self) -> Record | None:
+    def read(self, packed: Mapping[str, Line] | None = None) -> Record | None:
+        """`packed` spares a caller who reads many runs a look at the packs for each."""
+        packed = read_packs(self.path.parent) if packed is None else packed
+        if (line := packed.get(self.path.name)) and not self.record.exists():
+            return parse(Record, *line)
         for path in (self.record, self.unfinished, self.record):  # the run may end between two looks
             try:
                 return read_document(Record, path)
@@ -47,9 +52,10 @@ class RunFolder:
         return None
 
     def read_probes(self, record: Record) -> tuple[list[ProbeResult], list[str]]:
-        """Those of its present weights, and a message for each file that cannot be read."""
+        """Those of its present weights, and a message for each file that cannot be read. A file outranks a pack."""
         results, problems = read_documents(ProbeResult, self.path.glob("probes/*.json"))
-        return [result for result in results if result.weights_sha256 == record.weights_sha256], problems
+        own = {probe.key: probe for probe in record.probes + results if probe.weights_sha256 == record.weights_sha256}
+        return list(own.values()), problems
 
     def read_couplings(self, record: Record) -> Couplings | None:
         """Of its present weights. They can be worked out again, so damage is no fault."""
@@ -64,8 +70,10 @@ class RunFolder:
     def has_ended(self) -> bool:
         """Not with a damaged record or weights. One from a later release counts, so that it is never replaced."""
         try:
-            return not self.has_damaged_weights(read_document(Record, self.record))
-        except (Damaged, FileNotFoundError, NotADirectoryError):
+            is_stored = self.record.exists() or self.path.name in read_packs(self.path.parent)
+            record = self.read() if is_stored else None
+            return record is not None and not self.has_damaged_weights(record)
+        except Damaged:
             return False
         except UserError:
             return True
@@ -149,10 +157,10 @@ def read_documents(kind: type[D], paths: Iterable[Path]) -> tuple[list[D], list[
 def read_runs(results_dir: Path) -> tuple[dict[RunFolder, Record], list[str]]:
     """Each run once, with its probes, and a message for each record that cannot be read."""
     found: dict[str, tuple[RunFolder, Record]] = {}
-    problems = []
-    for folder in map(RunFolder, sorted(results_dir.glob("*"))):
+    problems, packed = [], read_packs(results_dir)
+    for folder in _folders(results_dir):
         try:
-            record = folder.read()
+            record = folder.read(packed)
         except (UserError, OSError) as error:
             problems.append(describe(error))
             continue
@@ -160,6 +168,12 @@ def read_runs(results_dir: Path) -> tuple[dict[RunFolder, Record], list[str]]:
             record.probes, unread = folder.read_probes(record)
             found[record.run_id], problems = (folder, record), problems + unread
     return dict(found.values()), problems
+
+
+def _folders(results_dir: Path) -> list[RunFolder]:
+    """A packed run need have no folder on disk."""
+    names = {entry.name for entry in results_dir.glob("*")} | read_packs(results_dir).keys()
+    return [RunFolder(results_dir / name) for name in sorted(names)]
 
 
 def find_model(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Record]:
@@ -171,9 +185,11 @@ def find_model(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Rec
 def find_run(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Record]:
     """A run by its folder, its record file, its id, or the start of its id."""
     path = Path(reference).expanduser()
-    candidates = [path.parent if path.is_file() else path] if path.exists() else []
-    candidates = candidates or [entry for entry in results_dir.glob("*") if entry.name.startswith(str(reference))]
-    runs = [(folder, record) for folder in map(RunFolder, sorted(candidates)) if (record := folder.read())]
+    if path.exists() or path.name in read_packs(path.parent):
+        candidates = [RunFolder(path.parent if path.is_file() else path)]
+    else:
+        candidates = [folder for folder in _folders(results_dir) if folder.path.name.startswith(str(reference))]
+    runs = [(folder, record) for folder in candidates if (record := folder.read())]
     if not runs and reference == EXAMPLE:
         raise UserError(f"The {EXAMPLE} serves only predict, inspect and explore. For this, train a run of your own.")
     if not runs:
