@@ -41,7 +41,7 @@ def labels_of(figure, axis):
 
 
 def test_the_example_is_small_and_works_with_no_data_and_no_runs(cli):
-    assert sum(file.stat().st_size for file in PUBLISHED_DIR.glob("example/*/*")) < 5e6
+    assert sum(file.stat().st_size for file in PUBLISHED_DIR.glob("example/*/*")) < 3e6
     assert json.loads(cli("predict", "example", SEVEN, "--json").out)[0]["labels"] == ["7"]
     files = [Path(line) for line in cli("inspect", "example", "--image", SEVEN).out.split()]
     assert len(files) == 3 and all(file.with_suffix(".pdf").read_bytes().startswith(b"%PDF") for file in files)
