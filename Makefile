@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint docs published
+.PHONY: demo test test-slow lint docs published studies
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard capsbench/kernels/c/*.[ch])
 	$(PYTHON) -m venv $(VENV)
@@ -27,16 +27,33 @@ lint: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	rm -rf build/docs && mkdir -p build/docs
-	tar -c *.md CITATION.cff docs/*.md examples results/published/report | tar -xC build/docs
+	tar -c *.md CITATION.cff docs/*.md docs/images examples results/README.md results/*.csv | tar -xC build/docs
+	$(BIN)/capsbench report --results-dir results/published --out build/docs/report
 	$(BIN)/mkdocs build --strict
 
+# First it packs any run that was merged into results/published, or trained there.
 published: $(VENV)/.installed
-	rm -rf results/published/report
-	$(BIN)/capsbench report --results-dir results/published --out results/published/report
+	$(BIN)/python results/collect.py results/published
 	$(BIN)/python docs/figures.py
 
+# Trains STUDIES into WORK/runs, with the code of COMMIT. WORK keeps that code, so later edits here change no run.
+WORK ?= results/work
+COMMIT ?= HEAD
+PINNED := cd $(WORK)/code && PYTHONPATH=$(abspath $(WORK)/code) nice -n 19
+studies: $(VENV)/.installed | $(WORK)/code $(WORK)/runs/packs
+	$(if $(STUDIES),,$(error Name the studies, as in: make studies STUDIES="small ladder"))
+	$(PINNED) $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
+	printf '%s\n' $(STUDIES) | ($(PINNED) xargs -I STUDY $(abspath $(BIN))/python -m capsbench matrix STUDY \
+		--results-dir $(abspath $(WORK)/runs) --jobs 2 --no-mlflow $(FLAGS))
+
+$(WORK)/code:
+	git worktree add --force --detach $@ $(COMMIT)
+
+$(WORK)/runs/packs:
+	mkdir -p $(@D) && cp -R results/published/packs $@
+
 # For a machine with no network: the wheels that it lacks, unpacked. There, set PYTHONPATH=carried.
-LACKING ?= pydantic platformdirs lazy-loader cloudpickle pytest hypothesis
+LACKING ?= pydantic platformdirs lazy-loader cloudpickle pooch pytest hypothesis
 TARGET_PYTHON ?= 3.12
 TARGET_PLATFORM ?= manylinux2014_x86_64
 carried:

@@ -1,9 +1,10 @@
 # `make docs` gathers the pages in build/docs as they lie in the repository, so that their links hold in both places.
+# It also generates the report there.
 site_name: capsbench
 docs_dir: build/docs
 site_dir: build/site
 use_directory_urls: false
-not_in_nav: results/published/report/report.md
+not_in_nav: report/report.md
 theme:
   name: material
   font: false
@@ -24,7 +25,8 @@ nav:
       - docs/findings.md
       - docs/leaderboard.md
       - docs/results.md
-      - The full report: results/published/report/index.html
+      - The tables: results/README.md
+      - The full report: report/index.html
   - Using it:
       - docs/installing.md
       - docs/commands.md

@@ -1,33 +1,51 @@
-"""Rewrites the figures in the README and the docs from the published records. `make published` runs it.
+"""Rewrites the figures and pictures of the docs, and the tables in results/, from the published records.
 
-A page marks each with `<!-- figure: NAME -->` and `<!-- end -->`, where NAME is a function here.
+`make published` runs it. A page marks each figure with `<!-- figure: NAME -->` and `<!-- end -->`,
+where NAME is a function here.
 """
 
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+
+from pandas import DataFrame
 
 from capsbench.api.results import make_report
 from capsbench.records.bench import Bench, Measurement
 from capsbench.records.results import Results, read_results
 from capsbench.report.answers import answers
 from capsbench.report.build import Report
+from capsbench.report.figures import draw_figures
 from capsbench.report.leaderboard import relative_times
 from capsbench.report.speed import by_coverage, step_time_ratio
-from capsbench.report.table import BLANK, in_points, signed
+from capsbench.report.style import house_style
+from capsbench.report.table import BLANK, Table, in_points, signed, slug
 from capsbench.report.verdicts import seeds_to_decide
+from capsbench.settings.definition import TUNING_SEED
 from capsbench.verdicts.comparisons import Comparison
 from capsbench.verdicts.probes import compare_under, probe_groups
-from capsbench.verdicts.studies import JudgedStudy
+from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 ROOT = Path(__file__).parents[1]
+IMAGES, DPI = ROOT / "docs/images", 130
 MARKED = re.compile(r"(<!-- figure: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 ROUTERS = ("none", "attention", "dynamic", "em")
 MAIN_JOB = "c2bd5e12eeca"  # dynamic on cifar10, with no other setting
 VERDICT = ("Seeds", "Difference", "95% interval", "Verdict")
 COUPLINGS = ("Entropy by pass", "Accuracy (%)", "Forced uniform (%)")
 AFFINE = ("Router", "Familiar, at the end", "Affine, at the end")
+PROBES = ("strongest-attack", "pgd", "vote-attack", "noise", "blur", "occlusion", "contrast")
+CHARTS = {  # by study, the kinds of chart that the docs show
+    "ladder": ["ladder-objects", "ladder-clutter", "ladder-noise"],
+    "passes": ["iterations", "assignment"],
+    "small": ["differences", *(f"probe-{probe}-1000" for probe in PROBES)],
+    "depth": ["capsule-layers"],
+    "leaderboard": ["cost"],
+}
+INSPECTED = {"full": ["reconstructions", "pose-sweep", "couplings"], "small-multimnist": ["reconstructions"]}
 FIGURES: dict[str, Callable[[], str]] = {}
 
 
@@ -38,8 +56,48 @@ def figure(make: Callable[[], str]) -> Callable[[], str]:
 
 def pages() -> Iterator[tuple[Path, str]]:
     """Each page, with the text that it should have."""
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]:
         yield page, MARKED.sub(lambda m: f"{m[1]}{FIGURES[m[2]]()}\n{m[3]}", page.read_text(encoding="utf-8"))
+
+
+def csv_files() -> Iterator[tuple[Path, str]]:
+    """Each test run and each verdict of the declared studies. Accuracies are in percent."""
+    declared = [own for own in report().studies if own.status != EXPLORATORY]
+    runs = [
+        (own.name, arm.dataset, arm.label, seed, arm.runs[seed].settings.lr, 100 * accuracy, arm.runs[seed].run_id)
+        for own in declared
+        for arm in own.arms
+        for seed, accuracy in sorted(arm.accuracies.items())
+    ]
+    judged = [
+        (own.name, c.arm.dataset, c.arm.label, c.control.label, *points, c.wording)
+        for own in declared
+        for c in own.comparisons
+        if c.verdict
+        for points in [[round(100 * value, 2) + 0 for value in (c.verdict.difference, *c.verdict.interval)]]
+    ]
+    for name, rows, columns in [
+        ("runs", runs, ["seed", "lr", "test_accuracy", "run_id"]),
+        ("verdicts", judged, ["against", "difference", "low", "high", "verdict"]),
+    ]:
+        frame = DataFrame(rows, columns=["study", "dataset", "router", *columns])
+        yield ROOT / f"results/{name}.csv", frame.to_csv(index=False, float_format="%g", lineterminator="\n")
+
+
+def draw_images() -> None:
+    """Each is named for its study and its kind."""
+    with house_style():
+        for name, kinds in CHARTS.items():
+            own = study(name)
+            alone = replace(report(), studies=[own])  # beside others, it would leave out what they show
+            drawn = {chart.name: chart.figure for chart in draw_figures(alone, [own])}
+            for kind in kinds:
+                drawn[f"{kind}-{slug(own.protocol)}"].savefig(IMAGES / f"{name}-{kind}.png", dpi=DPI)
+    for name, kinds in INSPECTED.items():
+        folders = (published().folders[run.run_id].path / "inspect" for arm in study(name).arms for run in arm.done)
+        (folder,) = filter(Path.exists, folders)
+        for kind in kinds:
+            shutil.copy(folder / f"{kind}.png", IMAGES / f"{name}-{kind}.png")
 
 
 @cache
@@ -62,10 +120,18 @@ def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str
     return "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
 
 
+def table_of(name: str, kind: str) -> Table:
+    """A study's table of some kind; or, with no name, one of the whole report's. Its name may go on to say whose."""
+    own = study(name) if name else None
+    protocols = ["", f"-{slug(own.protocol)}"] if own else [""]
+    names = {f"{kind}{protocol}{whose}" for protocol in protocols for whose in ("", f"-{slug(name)}")}
+    (found,) = (table for table in report().tables if table.study is own and table.name in names)
+    return found
+
+
 def report_rows(study: str, kind: str, routers: Collection[str] = ()) -> list[dict[str, str]]:
-    """The rows of a study's table of some kind, or those of some routers."""
-    own = [t for t in report().tables if t.name.startswith(kind) and (t.study.name if t.study else "") == study]
-    table = min(own, key=lambda table: len(table.name))
+    """The rows of that table, or those of some routers."""
+    table = table_of(study, kind)
     columns = [column.removesuffix(" or control") for column in table.columns]
     rows = [{column: entry.text for column, entry in zip(columns, row, strict=True)} for row in table.rows]
     return [row for row in rows if not routers or row["Router"] in routers]
@@ -112,6 +178,15 @@ def standard_steps() -> dict[tuple[str, str], Measurement]:
 
 
 @figure
+def every_study() -> str:
+    begun = (own for own in report().studies if own.status != EXPLORATORY and any(arm.done for arm in own.arms))
+    return "\n\n".join(
+        f"## {own.name}\n\n{own.question} Protocol: {own.protocol}.\n\n{report_table(own.name, 'accuracy')}"
+        for own in begun
+    )
+
+
+@figure
 def full_accuracy() -> str:
     return report_table("full", "accuracy", routers=(*ROUTERS, "cnn-matched"))
 
@@ -138,7 +213,7 @@ def full_couplings() -> str:
 
 @figure
 def full_attack() -> str:
-    return report_table("full", "probe-strongest-attack")
+    return report_table("full", "probe-strongest-attack-1000")
 
 
 @figure
@@ -183,7 +258,7 @@ def accuracy() -> str:
 
 @figure
 def leaderboard() -> str:
-    (table,) = report().leaderboards
+    table = table_of("leaderboard", "leaderboard")
     return "\n\n".join([f"**{table.heading}**", report_table("leaderboard", "leaderboard"), *table.notes])
 
 
@@ -225,7 +300,9 @@ def decoder() -> str:
 
 @figure
 def tuning() -> str:
-    return report_table("", "tuning-small", routers=ROUTERS)
+    tried = study("small").arms[0].done[0].settings.model_copy(update={"seed": TUNING_SEED}).run_id
+    (protocol,) = (name for name, arms in report().tuning.items() if tried in {arm.settings.run_id for arm in arms})
+    return report_table("", f"tuning-{slug(protocol)}", routers=ROUTERS)
 
 
 @figure
@@ -270,7 +347,7 @@ def depth_layers() -> str:
 
 @figure
 def strongest_attack() -> str:
-    return report_table("small", "probe-strongest-attack")
+    return report_table("small", "probe-strongest-attack-1000")
 
 
 @figure
@@ -375,7 +452,8 @@ def many_classes() -> str:
 @figure
 def four_layers() -> str:
     command = "capsbench matrix --preset quick --dataset fashion-mnist --capsule-layers 4 --seeds 1 --router "
-    arms = [arm for judged in report().studies for arm in judged.arms if arm.protocol == "quick (capsule_layers=4)"]
+    arms = [arm for judged in report().studies for arm in judged.arms if arm.settings.preset == "quick"]
+    arms = [arm for arm in arms if arm.settings.capsule_layers == 4]
     table = markdown((f"`{arm.router}`" for arm in arms), [[f"{100 * arm.accuracies[0]:.1f}" for arm in arms]])
     return f"{table}\n\n```bash\n{command}{','.join(arm.router for arm in arms)}\n```"
 
@@ -400,5 +478,6 @@ def sinkhorn() -> str:
 
 
 if __name__ == "__main__":
-    for path, text in pages():
+    for path, text in [*pages(), *csv_files()]:
         path.write_text(text, encoding="utf-8")
+    draw_images()

@@ -60,8 +60,8 @@ def test_the_example_study_loads():
 
 
 def test_links_lead_to_files():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8")):
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "results/README.md"]:
+        for target in re.findall(r'(?:\]\(|src=")([^)#:"]+)[#)"]', page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
 
 

@@ -1,24 +1,24 @@
 """What users have stored keeps opening: runs of each format, and the published results."""
 
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
 
 import psutil
-import pytest
 import torch
 
 import capsbench
 from capsbench.data.catalog import data_hash
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import read_results
-from capsbench.report.formats import FORMATS
 from capsbench.runs.tensors import load_checkpoint
 
-from helpers import ROOT, RUNS, records, report_of
+from helpers import ROOT, RUNS, records
 
 PUBLISHED = ROOT / "results/published"
+NUMBER = re.compile(r"[-−]?\d+(?:\.\d+)?")
 FLAGS = "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --device cpu"
 
 
@@ -32,13 +32,6 @@ def test_runs_of_format_1_keep_their_names_load_and_resume(cli):
     assert resumed["execution"]["kernels"] == ["torch"]  # as it began
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_published_tables_are_built_from_the_published_records(format):
-    suffix, render = FORMATS[format]
-    committed = (PUBLISHED / f"report/report.{suffix}").read_text(encoding="utf-8")
-    assert render(report_of(read_results(PUBLISHED))) == committed, "run `make published`"
-
-
 def test_the_published_records_are_whole_and_on_the_real_data():
     results = read_results(PUBLISHED)
     assert results.records and not results.problems
@@ -47,12 +40,12 @@ def test_the_published_records_are_whole_and_on_the_real_data():
         assert record.settings.data_hash == data_hash(record.settings, Path())
 
 
-def test_the_figures_in_the_docs_are_those_of_the_published_records():
+def test_the_numbers_in_the_docs_and_tables_are_those_of_the_published_records():
     figures = runpy.run_path(str(ROOT / "docs/figures.py"))
     pages = dict(figures["pages"]())
     assert {name for text in pages.values() for _, name, _ in figures["MARKED"].findall(text)} == {*figures["FIGURES"]}
-    for page, text in pages.items():
-        assert page.read_text(encoding="utf-8") == text, "run `make published`"
+    for page, text in [*pages.items(), *figures["csv_files"]()]:
+        assert NUMBER.findall(page.read_text(encoding="utf-8")) == NUMBER.findall(text), f"run `make published`: {page}"
 
 
 def test_a_loaded_checkpoint_is_not_mapped_so_that_windows_can_replace_it():

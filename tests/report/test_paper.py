@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from capsbench.records.bench import read_benches
-from capsbench.records.results import Results
+from capsbench.records.results import Results, read_results
 from capsbench.report.drawing import COLUMN_INCHES
 from capsbench.report.figures import draw_figures
 from capsbench.report.folder import write_report
+from capsbench.report.formats import to_latex
 from capsbench.report.latex import latex_table
 from capsbench.report.style import house_style, router_colours
 from capsbench.settings.definition import CHOICES
@@ -93,7 +94,8 @@ def test_the_report_compiles_and_so_does_each_part_in_two_columns(folder):
     lines = [r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\extrafloats{99}\begin{document}\sloppy"]
     lines += [rf"\graphicspath{{{{{folder}/}}}}", *(rf"\input{{{part}}}" for part in parts), r"\end{document}"]
     Path("paper.tex").write_text("\n".join(lines))
-    for source in (ROOT / "results/published/report/report.tex", folder / "report.tex", "paper.tex"):
+    Path("published.tex").write_text(to_latex(report_of(read_results(ROOT / "results/published"))), encoding="utf-8")
+    for source in ("published.tex", folder / "report.tex", "paper.tex"):
         done = subprocess.run(["pdflatex", "-halt-on-error", source], capture_output=True, text=True, errors="replace")
         assert done.returncode == 0, done.stdout[-2000:]
     assert "Overfull \\hbox" not in done.stdout and Path("paper.aux").read_text().count("newlabel") == len(parts) - 1

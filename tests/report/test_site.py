@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from capsbench.records.results import Results
+from capsbench.records.folders import PUBLISHED_DIR
+from capsbench.records.results import Results, read_results
 from capsbench.records.schema import ProbeResult
 from capsbench.report.figures import draw_figures
 from capsbench.report.folder import write_report
@@ -14,9 +15,8 @@ from capsbench.report.formats import to_markdown
 from capsbench.report.style import house_style
 from capsbench.report.terminal import answer_lines
 
-from helpers import NASTY, ROOT, browser_page, declared, fake_record, report_of, seeds
+from helpers import NASTY, browser_page, declared, fake_record, report_of, seeds
 
-PUBLISHED = ROOT / "results/published/report"
 CUT = "[document.body, ...document.querySelectorAll('table')].some(e => e.scrollWidth > e.parentElement.clientWidth)"
 
 
@@ -26,6 +26,11 @@ def attacked(made, accuracy):
         about = {"unit": "epsilon", "images": 1000, "weights_sha256": "", "environment": record.environment}
         record.probes = [ProbeResult(probe="vote-attack", points=points, **about)]
     return made
+
+
+def dead_links(file):
+    targets = re.findall(r'(?:href|src)="([^"#:]+)["#]', file.read_text(encoding="utf-8"))
+    return [target for target in targets if not (file.parent / target).exists()]
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +84,7 @@ def test_a_figure_of_differences_names_a_control_only_if_all_share_it(report):
 def test_a_reader_goes_from_a_question_to_the_runs_behind_a_number(report, capsys):
     index = write_report(report, Path("site"), "capsbench reproduce").resolve()
     assert "study suite" in capsys.readouterr().err and {path.name for path in Path().iterdir()} == {"site"}
+    assert [target for file in index.parent.glob("*.html") for target in dead_links(file)] == []
     with browser_page() as page:
         page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.goto(index.as_uri())
@@ -100,12 +106,13 @@ def test_a_reader_goes_from_a_question_to_the_runs_behind_a_number(report, capsy
 
 
 @pytest.mark.slow
-def test_no_published_page_is_cut_off_repeats_a_heading_or_links_to_nothing():
+def test_no_published_page_is_cut_off_repeats_a_heading_or_links_to_nothing(monkeypatch):
+    monkeypatch.setattr("capsbench.report.folder.draw_figures", lambda *_: [])  # they take minutes
+    index = write_report(report_of(read_results(PUBLISHED_DIR)), Path("site"), "capsbench reproduce").resolve()
+    assert [target for file in index.parent.glob("*.html") for target in dead_links(file)] == []
     with browser_page() as page:
         page.on("pageerror", lambda error: pytest.fail(str(error)))
-        for file in PUBLISHED.glob("*.html"):
-            targets = set(re.findall(r'(?:href|src)="([^"#:]+)["#]', file.read_text(encoding="utf-8")))
-            assert [target for target in targets if not (PUBLISHED / target).exists()] == []
+        for file in index.parent.glob("*.html"):
             page.goto(file.as_uri())
             headings = page.locator("h1, h2, h3").all_text_contents()
             assert file.stem == "exploratory-runs" or len(set(headings)) == len(headings), file
