@@ -58,7 +58,7 @@ FLAG_GROUPS = {
     "The network": "model backbone channels types capsule_layers hidden_types padding stride scale_votes "
     "primary_divisor init decoder",
     "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss recon_weight",
-    "The images": "image_size shift flip jitter crop standardise balance group folds validation test_limit",
+    "The images": "image_size shift flip jitter crop standardise balance group folds redraw validation test_limit",
     "Slurm": "slurm partition account gpus cpus memory_gb slurm_time parallelism",
 }
 

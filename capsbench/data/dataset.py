@@ -77,6 +77,7 @@ class Dataset:
     origin: Origin = field(default_factory=Origin)
     truth: Truth | None = None
     units: Tensor | None = None  # for train, validation and test in turn: equal for images that no split may part
+    world: Callable[[int], "Dataset"] | None = None  # for `redraw`: generates a seed's data. This one is seed 0's.
 
 
 def content_hash(*splits: Split) -> str:

@@ -39,8 +39,8 @@ def routing_table(arms: Sequence[Arm]) -> Table:
 def assignment_table(arms: Sequence[Arm]) -> Table:
     """For the arms of one study. Each data set has its oracle above the routers, and chance below."""
 
-    def percent(share: float | None) -> Entry:
-        return Entry(BLANK) if share is None else Entry(f"{100 * share:.1f}", 100 * share)
+    def mark(own: Sequence[Arm], name: str) -> Entry:
+        return Entry(f"{(mean := 100 * fmean(marks(own, name))):.1f}", mean)
 
     def by_pass(arm: Arm) -> Entry:
         means = [100 * fmean(shares) for shares in zip(*(own.by_pass or () for own in assignments(arm)), strict=False)]
@@ -48,11 +48,10 @@ def assignment_table(arms: Sequence[Arm]) -> Table:
 
     rows = []
     for dataset, own in group(filter(assignments, arms), lambda arm: arm.column).items():
-        known = assignments(own[0])[0]
-        oracle = [[Entry("oracle"), percent(known.oracle_accuracy), percent(known.oracle)]] if known.oracle else []
-        guesses = {"guess from the true classes": known.from_classes, "chance": known.chance}
+        oracle = [[Entry("oracle"), mark(own, "oracle_accuracy"), mark(own, "oracle")]] if marks(own, "oracle") else []
+        guesses = {"guess from the true classes": "from_classes", "chance": "chance"}
         routers = [[Entry(arm.label), accuracy(arm), by_pass(arm)] for arm in own]
-        below = [[Entry(name), Entry(BLANK), percent(share)] for name, share in guesses.items()]
+        below = [[Entry(label), Entry(BLANK), mark(own, name)] for label, name in guesses.items()]
         rows += [[Entry(dataset), *row] for row in (*oracle, *routers, *below)]
     note = (
         "Accuracy: all of a scene's classes are found. Assigned: the share of real parts whose largest coupling is to "
@@ -65,6 +64,12 @@ def assignment_table(arms: Sequence[Arm]) -> Table:
 
 def assignments(arm: Arm) -> list[Assignment]:
     return [evidence.assignment for evidence in evidence_of(arm) if evidence.assignment]
+
+
+def marks(arms: Sequence[Arm], name: str) -> list[float]:
+    """The oracle's score, or a guess's, at each seed that any of these arms of one data set has: worlds may differ."""
+    found = {r.settings.seed: r.evidence and r.evidence.assignment for arm in arms for r in arm.done}
+    return [share for own in found.values() if (share := getattr(own, name, None)) is not None]
 
 
 def layers_table(arms: Sequence[Arm]) -> Table:

@@ -13,7 +13,7 @@ from capsbench.records.tuning import validation_accuracy
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
 from capsbench.report.build import Report, distinct_name, has_new_arms, is_probed_first
-from capsbench.report.evidence import assignments
+from capsbench.report.evidence import marks
 from capsbench.report.leaderboard import relative_times
 from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import by_coverage, throughputs
@@ -125,16 +125,19 @@ def _against_cost(report: Report, study: JudgedStudy) -> Chart:
 def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
     """Accuracy against each kind of difficulty that the data sets declare, with the oracle where they have one."""
 
+    def oracle(own: Sequence[Arm]) -> Arm:
+        return replace(own[0], label=ORACLE, runs={r.settings.seed: r for arm in own for r in arm.done})
+
     def points(axis: str, arm: Arm) -> Points:
         place = (value := _difficulty(arm)[axis]), typed(value)
         if arm.label == ORACLE:
-            return [(place, 100 * own.oracle_accuracy) for own in assignments(arm)[:1] if own.oracle_accuracy]
+            return [(place, 100 * share) for share in marks([arm], "oracle_accuracy")]
         return [(place, 100 * accuracy) for accuracy in arm.accuracies.values()]
 
     for axis in dict.fromkeys(name for arm in arms for name in _difficulty(arm)):
         rungs = group((arm for arm in arms if axis in _difficulty(arm)), lambda arm: arm.dataset)
         if len(rungs) > 1:
-            shown = [arm for own in rungs.values() for arm in (replace(own[0], label=ORACLE), *own)]
+            shown = [arm for own in rungs.values() for arm in (oracle(own), *own)]
             name = f"ladder-{slug(axis)}"
             caption = f"Test accuracy against {axis}"
             of_arm = partial(points, axis)

@@ -1,9 +1,13 @@
 """Settings meet their data: it is loaded, they are checked against it, and the run gets its id."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from capsbench.console import say
 from capsbench.data.catalog import data_hash, load_dataset
+from capsbench.data.dataset import Dataset
 from capsbench.data.folds import fold_of
 from capsbench.data.splits import Splits, split
 from capsbench.data.summary import summary
@@ -18,9 +22,7 @@ from capsbench.training.loop import task_of
 
 def prepare(settings: Settings, data_dir: Path) -> Splits:
     """Load the data, and refuse settings that do not suit it."""
-    dataset = load_dataset(settings, data_dir)
-    dataset = fold_of(dataset, settings.folds, settings.seed) if settings.folds else dataset
-    splits = split(dataset, settings.validation, settings.crop, settings.test_limit)
+    splits = _splits(load_dataset(settings, data_dir), settings)
     if settings.shift >= min(splits.size):
         raise UserError(f"shift cannot be {settings.shift}: it would move images out of their frame.")
     if splits.dataset.objects > 1 and settings.decoder == "unmasked":
@@ -52,3 +54,19 @@ def identified(settings: Settings, data_dir: Path, results_dir: Path) -> Setting
     index = RunIndex(read_runs(results_dir)[0].values())
     earlier = index.find(settings)
     return index.adopt(settings if earlier and earlier.is_final else simplified(settings, data_dir))
+
+
+def _splits(dataset: Dataset, settings: Settings) -> Splits:
+    how = settings.validation, settings.crop, settings.test_limit
+    if not settings.redraw:
+        return split(fold_of(dataset, settings.folds, settings.seed) if settings.folds else dataset, *how)
+    if not dataset.world:
+        raise UserError(f"redraw does not apply: {settings.dataset} cannot generate other data for each seed.")
+    if settings.folds:
+        raise UserError(f"Folds share one world of {settings.dataset}, so they need --redraw false.")
+    return _redrawn(dataset.world, settings.seed, *how) if settings.seed else split(dataset, *how)
+
+
+@lru_cache(maxsize=1)  # a world may be large, and the next run seldom has the same
+def _redrawn(world: Callable[[int], Dataset], seed: int, *how: Any) -> Splits:
+    return Splits(world(seed), *how)

@@ -89,6 +89,7 @@ class Settings(BaseModel):
     balance: bool = Field(False, description="Draw each class equally often in training.")
     group: str | None = Field(None, description="A column, such as a patient's id, whose values no split may part.")
     folds: int | None = Field(None, ge=2, le=100, description="Cross-validate. Each seed tests on another fold.")
+    redraw: bool = Field(False, description="Each seed draws its own world of generated data, as parts has.")
     test_limit: Count | None = Field(None, description="Score only this many test images, a fixed choice.")
 
     options: dict[str, Option] = {}  # the router's own, where they differ from its defaults

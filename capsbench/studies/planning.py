@@ -129,7 +129,8 @@ def _size_of(run: Settings, data_dir: Path) -> tuple[Task, int]:
     """A built-in data set that is not here yet is taken to have ten classes and 50,000 images."""
     if (image := run.extension("dataset").declared("image", None)) and not is_present(run, data_dir):
         return Task((image[0], image[1], image[1]), 10), 50_000
-    return task_of(splits := prepare(run, data_dir)), len(splits.train.labels)
+    splits = prepare(run.model_copy(update={"redraw": False}), data_dir)  # all worlds are of one size
+    return task_of(splits), len(splits.train.labels)
 
 
 def _with_hash(row: Row, content: str) -> Row:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from capsbench.variants.datasets import parts
+from numpy.random import RandomState
 from scipy.stats import ks_2samp
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
@@ -14,22 +15,27 @@ from sklearn.neural_network import MLPClassifier
 
 import capsbench
 from capsbench import Capsules, Router, Truth, UserError, squash
+from capsbench.api.reproduce import reproduce
 from capsbench.data.catalog import data_hash
 from capsbench.data.scenes import as_scenes
 from capsbench.model.networks import Task, build_network, count_parameters
 from capsbench.probes.assignment import score_assignment
+from capsbench.probes.results import Assignment
 from capsbench.report.figures import draw_figures
+from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import resolve
+from capsbench.settings.definition import TUNING_SEED
+from capsbench.settings.names import builtin_datasets
 from capsbench.training.evaluation import Evaluator
 
 from helpers import CPU, ROUTERS, fake_record, load, report_of, seeds, tables_of
 
-WORLD = parts.make_world()
+WORLD = parts.make_world(RandomState(0))
 TASK = Task((1, 24, 4), 12)
 
 
 def scenes(count, seed=1, **changes):
-    return parts.draw(WORLD, count, seed, **parts.Parts.difficulty | changes)
+    return parts.draw(WORLD, count, RandomState(seed), **parts.Parts.difficulty | changes)
 
 
 def share_found(scores, labels):
@@ -43,6 +49,50 @@ def run(**keywords):
 def test_every_machine_makes_the_same_scenes():
     assert data_hash(resolve({"dataset": "parts"}), Path())[:12] == "6c24a000f621"
     assert (WORLD.owns.sum(0) == 4).all() and (WORLD.owns.sum(1) == 8).all()
+
+
+@pytest.fixture
+def few_scenes(monkeypatch, tmp_path):
+    """Returns a data folder, under which no other test has loaded them."""
+    monkeypatch.setattr(parts, "SCENES", dict.fromkeys(parts.SCENES, 320))
+    return tmp_path
+
+
+def test_each_seed_has_a_world_of_its_own_under_one_hash(few_scenes):
+    def world(**choices):
+        settings = resolve({"dataset": "parts"} | choices)
+        settings = settings.model_copy(update={"data_hash": data_hash(resolve({"dataset": "parts"}), few_scenes)})
+        wholes = prepare(settings, few_scenes).dataset.truth.wholes
+        return tuple(frozenset(kind.tolist()) for kind in wholes.T)  # the owners of each kind
+
+    assert len({world(seed=seed) for seed in (0, 1, 2, TUNING_SEED, 2**32 - 1)}) == 5
+    assert world(seed=1) == world(seed=1, router="em", test_limit=9) != world(seed=1, redraw=False) == world()
+    assert all(resolve({"dataset": name}).redraw == name.startswith("parts") for name in builtin_datasets())
+
+
+@pytest.mark.parametrize("redraw", [True, False])
+def test_a_run_that_is_used_again_gets_its_own_world(few_scenes, redraw):
+    record = run(router="em", seed=1, redraw=redraw, max_steps=60, data_dir=few_scenes)
+    run(seed=2, data_dir=few_scenes)
+    probed = capsbench.evaluate(record, "couplings", data_dir=few_scenes, mlflow=False)
+    assert probed.accuracy.item() == record.evidence.uniform_accuracy > 0
+    assert reproduce(record.run_id, data_dir=few_scenes).identical_weights
+
+
+def assigned(share, **choices):
+    record = fake_record(dataset="parts", **choices)
+    scores = dict.fromkeys(("chance", "from_classes", "oracle", "oracle_accuracy"), share)
+    record.evidence.assignment = Assignment(by_pass=[share], **scores)
+    return record
+
+
+def assignment_rows(made):
+    return [row[1:] for name, rows in tables_of(made).items() if name.startswith("assignment") for row in rows]
+
+
+def test_the_oracle_and_chance_are_means_over_the_worlds():
+    rows = assignment_rows([assigned(0.2, router="none"), assigned(0.2), assigned(0.4, seed=1)])
+    assert rows[0] == ["oracle", "30.0", "30.0"] and [row[2] for row in rows[1:]] == ["20.0", "30.0", "30.0", "30.0"]
 
 
 def test_the_real_parts_of_an_object_vote_for_one_pose_and_the_oracle_finds_them():
@@ -100,8 +150,7 @@ def test_a_run_is_scored_pass_by_pass_between_chance_and_the_oracle(cli):
     found = record.evidence.assignment
     assert found.by_pass[0] == pytest.approx(1 / 12) and found.chance < found.by_pass[-1] < found.oracle
     assert 0.25 < found.chance < 0.27 < found.from_classes < 0.86 and found.oracle_accuracy > 0.98
-    rows = next(rows for name, rows in tables_of([record]).items() if name.startswith("assignment"))
-    assert [row[1] for row in rows] == ["oracle", "em", "guess from the true classes", "chance"]
+    assert [row[0] for row in assignment_rows([record])] == ["oracle", "em", "guess from the true classes", "chance"]
     assert "oracle" in cli("report").out and "it is for images" in cli("evaluate", "--no-mlflow", code=1).err
     assert capsbench.load(record.run_id)(scenes(5).as_split().images).presence.shape == (5, 12)
     cli("sync"), cli("inspect", record.run_id), cli("evaluate", "--probe", "couplings", "--no-mlflow")
@@ -138,11 +187,10 @@ def test_every_router_and_the_control_take_capsules_and_are_of_a_size(choices):
     assert weights == pytest.approx(24 * 4 * 12 * 8, rel=0.02)
 
 
-def test_a_rung_may_test_on_more_objects_than_it_trained_on(monkeypatch):
-    monkeypatch.setattr(parts, "SCENES", dict.fromkeys(parts.SCENES, 300))
-    record = run(dataset="parts-more-objects", data_dir="small")
+def test_a_rung_may_test_on_more_objects_than_it_trained_on(few_scenes):
+    record = run(dataset="parts-more-objects", data_dir=few_scenes)
     assert (record.data.objects, sum(record.data.test_counts)) == (2, 4 * 200) and record.metrics.familiar_accuracy >= 0
-    turned = load("parts-wider-turns", Path("small"))
+    turned = load("parts-wider-turns", few_scenes)
     assert not torch.equal(turned.unfamiliar.take(None).images, turned.test.images)
 
 
@@ -185,6 +233,9 @@ def test_a_users_own_capsules_come_as_a_file_or_a_dict_at_any_scale(cli):
         ({"labels": np.arange(99)}, {}, "each of the 100 scenes"),
         ({"wholes": np.zeros(100)}, {}, "100 x 24"),
         ({}, {"flip": True}, "flip does not apply"),
+        ({}, {"redraw": True}, "redraw does not apply"),
+        ({}, {"dataset": "digits", "redraw": True}, "digits cannot generate"),
+        ({}, {"dataset": "parts", "folds": 3}, "need --redraw false"),
         ({}, {"channels": 8}, "takes no channels"),
         ({}, {"model": "cnn"}, "takes images"),
         ({}, {"preset": "paper"}, "is for images"),

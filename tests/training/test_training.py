@@ -77,6 +77,7 @@ def test_fault_17_no_setting_escapes_that_test():
         "stride",
         "group",
         "folds",
+        "redraw",  # tests/data/test_parts.py has it
         "dataset",
         "preset",
         "epochs",

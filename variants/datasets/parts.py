@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import RandomState
 
 from capsbench import Dataset, DataSource, Split, Truth, Unfamiliar
 from capsbench.data.dataset import Origin
@@ -41,14 +42,20 @@ class Parts(DataSource):
     """A subclass makes another rung of the ladder, by changing `difficulty` or `tested_on`."""
 
     input = "capsules"
+    defaults = {"redraw": True}
     difficulty = {"objects": 3, "clutter": 0, "noise": 0.05}  # clutter: the share of real parts that it replaces
     tested_on: dict[str, float] = {}  # where the test scenes differ from the others
     column = 20
 
     def load(self, data_dir: Path) -> Dataset:
-        world, usual = make_world(), Parts.difficulty | self.difficulty
-        train, validation, familiar = (draw(world, n, seed, **usual) for seed, n in enumerate(SCENES.values(), 1))
-        test = draw(world, SCENES["test"], 4, **usual | self.tested_on) if self.tested_on else familiar
+        return self.generate(0)
+
+    def generate(self, seed: int) -> Dataset:
+        """A seed's own objects, and scenes of them."""
+        streams = [RandomState((5 * seed + n) % 2**32) for n in range(5)]  # its numbers never change
+        world, usual = make_world(streams[0]), Parts.difficulty | self.difficulty
+        train, validation, familiar = (draw(world, n, streams[i], **usual) for i, n in enumerate(SCENES.values(), 1))
+        test = draw(world, SCENES["test"], streams[4], **usual | self.tested_on) if self.tested_on else familiar
         guesses, wholes = oracle(world, test, usual["noise"])
         novel = Unfamiliar(test.as_split().sample, SCENES["test"]) if self.tested_on else None
         return Dataset(
@@ -59,20 +66,23 @@ class Parts(DataSource):
             unfamiliar=novel,
             origin=Origin({name: f"its {name} set" for name in SCENES}),
             truth=Truth(*(torch.from_numpy(array).long() for array in (test.wholes, guesses, wholes))),
+            world=self.generate,
         )
 
 
-def make_world() -> World:
-    random, owns = np.random.RandomState(0), np.zeros((CLASSES, KINDS), dtype=bool)  # its streams never change
+def make_world(random: RandomState) -> World:
+    owns = np.zeros((CLASSES, KINDS), dtype=bool)
     while len(np.unique(owns, axis=0)) < CLASSES:
         rounds = np.concatenate([random.permutation(KINDS) for _ in range(CLASSES * PARTS // KINDS)])
         owns = (rounds.reshape(CLASSES, PARTS, 1) == np.arange(KINDS)).any(1)
     return World(owns, *_similarities(random, owns.shape, PART_REACH))
 
 
-def draw(world: World, count: int, seed: int, objects: float, clutter: float, noise: float, turns: float = 1) -> Scenes:
+def draw(
+    world: World, count: int, random: RandomState, objects: float, clutter: float, noise: float, turns: float = 1
+) -> Scenes:
     """`turns` is the share of a whole turn that objects take."""
-    random, scenes, kinds = np.random.RandomState(seed), np.arange(count)[:, None], np.arange(KINDS)
+    scenes, kinds = np.arange(count)[:, None], np.arange(KINDS)
     labels = random.rand(count, CLASSES).argsort(1)[:, : int(objects)]
     claims = world.owns[labels] * (1 + random.rand(*labels.shape, KINDS))  # [N, objects, kinds]
     winner, is_real = claims.argmax(1), claims.any(1) & (random.rand(count, KINDS) >= clutter)
@@ -103,7 +113,7 @@ def oracle(world: World, scenes: Scenes, noise: float) -> tuple[np.ndarray, np.n
 
 
 def _similarities(
-    random: np.random.RandomState, shape: tuple[int, ...], reach: float, turns: float = 1
+    random: RandomState, shape: tuple[int, ...], reach: float, turns: float = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     turn = random.uniform(0.8, 1.2, shape) * np.exp(1j * np.pi * turns * random.uniform(-1, 1, shape))
     return turn, reach * np.sqrt(random.rand(*shape)) * np.exp(2j * np.pi * random.rand(*shape))

@@ -5,5 +5,6 @@ from capsbench.variants.datasets.parts import Parts
 
 class SomeClutter(Parts):
     input = "capsules"
+    defaults = {"redraw": True}
     difficulty = {"clutter": 0.2}
     column = 24

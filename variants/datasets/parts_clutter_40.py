@@ -5,5 +5,6 @@ from capsbench.variants.datasets.parts import Parts
 
 class MuchClutter(Parts):
     input = "capsules"
+    defaults = {"redraw": True}
     difficulty = {"clutter": 0.4}
     column = 25

@@ -5,5 +5,6 @@ from capsbench.variants.datasets.parts import Parts
 
 class MuchNoise(Parts):
     input = "capsules"
+    defaults = {"redraw": True}
     difficulty = {"noise": 0.2}
     column = 27

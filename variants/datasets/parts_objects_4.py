@@ -5,5 +5,6 @@ from capsbench.variants.datasets.parts import Parts
 
 class FourObjects(Parts):
     input = "capsules"
+    defaults = {"redraw": True}
     difficulty = {"objects": 4}
     column = 22

@@ -5,6 +5,7 @@ from capsbench.variants.datasets.parts import Parts
 
 class WiderTurns(Parts):
     input = "capsules"
+    defaults = {"redraw": True}
     difficulty = {"turns": 0.25}
     tested_on = {"turns": 1}
     column = 29
