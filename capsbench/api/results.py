@@ -140,7 +140,7 @@ def runs_frame(records: Iterable[Record]) -> "DataFrame":
         row |= {kind: settings.extension(kind).label for kind in EXTENSIBLE} | _names(record)
         row |= {"status": record.status, "tuning": settings.is_tuning} | dict(record.metrics or {})
         if (assigned := record.evidence and record.evidence.assignment) and assigned.by_pass:
-            row |= {"assignment": assigned.by_pass[-1], "assignment_by_pass": assigned.by_pass}
+            row |= {assigned.name: assigned.by_pass[-1], f"{assigned.name}_by_pass": assigned.by_pass}
         row |= {"hardware": record.environment and record.environment.hardware.label}
         rows.append(row | {f"router/{name}": curve[-1][1] for name, curve in record.router_curves.items() if curve})
     return DataFrame(rows, columns=list(dict.fromkeys([*RUN_COLUMNS, *(name for row in rows for name in row)])))

@@ -7,6 +7,7 @@ import typer
 
 import capsbench
 from capsbench.cli import flags
+from capsbench.probes.results import AMONG
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.schema import Diverged
 from capsbench.settings.choices import Choices
@@ -57,8 +58,8 @@ def run(
         flags.tell(f"{record.run_id}  {record.title}:")
         print(f"  test accuracy {record.metrics.test_accuracy:.2%}{balanced}")
         if (assigned := record.evidence and record.evidence.assignment) and assigned.by_pass:
-            by_pass = ", ".join(f"{share:.1%}" for share in assigned.by_pass)
-            print(f"  parts assigned, by pass: {by_pass}; by chance {assigned.chance:.1%}")
+            by_pass, among = ", ".join(f"{share:.1%}" for share in assigned.by_pass), AMONG[assigned.among_owners]
+            print(f"  parts assigned {among}, by pass: {by_pass}; by chance {assigned.chance:.1%}")
     flags.name_next(results_dir, "report")
 
 

@@ -13,34 +13,38 @@ from capsbench.training.evaluation import Evaluator, is_right
 
 def score_assignment(evaluator: Evaluator, test: Split, truth: Truth, classes: int) -> Assignment | None:
     """`test` is a sample of the scenes that `truth` is of. None if no kind of child has several wholes."""
-    counts = F.one_hot(truth.wholes + 1, classes + 1)[..., 1:].sum(0)  # [I, J]
+    counts = torch.stack([(kind + 1).bincount(minlength=classes + 1)[1:] for kind in truth.wholes.T])  # [I, J]
     wholes, *oracle = (x if x is None else Split(x, x).sample(len(test.labels)).images for x in truth)
     assert wholes is not None
     if not (is_scored := (wholes >= 0) & ((counts > 0).sum(1) > 1)).any():
         return None
+    scene, kind = is_scored.nonzero().T  # of the n children that are scored
 
     def share(couplings: Tensor) -> float:
-        """Of [N, I, J]. A tie shares its credit."""
-        is_largest = (couplings == couplings.amax(2, keepdim=True)).expand(*wholes.shape, -1).float()
-        credit = is_largest.gather(2, wholes.clamp(min=0)[..., None])[..., 0] / is_largest.sum(2)
-        return credit[is_scored].double().mean().item()
+        """Of [n, J], among the classes that own each child's kind. A tie shares its credit."""
+        couplings = couplings.float().masked_fill(counts[kind] == 0, -torch.inf)
+        is_largest = (couplings == couplings.amax(1, keepdim=True)).double()
+        return (is_largest.gather(1, wholes[is_scored][:, None])[:, 0] / is_largest.sum(1)).mean().item()
 
-    passes, is_there = _couplings(evaluator, test), F.one_hot(test.labels, classes).any(1)
     found = Assignment(
-        by_pass=list(map(share, passes)) if passes and passes[0].shape[:2] == wholes.shape else None,
-        chance=share(counts[None]),
-        from_classes=share((is_there[:, None] & (counts > 0)).float()),
+        among_owners=True,
+        by_pass=list(map(share, _couplings(evaluator, test, is_scored))) or None,
+        chance=share(counts[kind]),
+        from_classes=share(F.one_hot(test.labels, classes).any(1)[scene]),
     )
     if oracle[0] is not None and oracle[1] is not None:
         found.oracle_accuracy = is_right(F.one_hot(oracle[0], classes).sum(1), test.labels).double().mean().item()
-        found.oracle = share(F.one_hot(oracle[1], classes))
+        found.oracle = share(F.one_hot(oracle[1][is_scored], classes))
     return found
 
 
-def _couplings(evaluator: Evaluator, scenes: Split) -> list[Tensor]:
-    """Of the last router, [N, I, J] at each pass."""
+def _couplings(evaluator: Evaluator, scenes: Split, is_scored: Tensor) -> list[Tensor]:
+    """Of the last router, [n, J] at each pass. There are none if it hides them, or has other children."""
+    batches = []
     with evaluator.evaluating():
-        batches = [watch_routes(evaluator.network, overlay(layers)) for layers in evaluator.batches(scenes)]
-    seen = [routes.couplings for routes in batches if routes]
-    passes = zip(*seen, strict=False) if len(seen) == len(batches) else ()
-    return [torch.cat(one_pass) for one_pass in passes]
+        for layers, scored in zip(evaluator.batches(scenes), is_scored.split(evaluator.batch), strict=True):
+            routes = watch_routes(evaluator.network, overlay(layers))
+            if not routes or routes.couplings.shape[1:3] != scored.shape:
+                return []
+            batches.append(routes.couplings[:, scored])
+    return [torch.cat(one_pass) for one_pass in zip(*batches, strict=False)]

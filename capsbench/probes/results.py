@@ -8,6 +8,7 @@ from capsbench.training.progress import Fraction, Stored
 
 UNIFORM_LEVEL, LEVELS_A_DOUBLING = 128, 32  # a stored coupling is a byte: its logarithm, over the uniform one's
 COLOUR_REACH = 4  # every picture of couplings has its full colour at this multiple of uniform, and at its inverse
+AMONG = {True: "among possible owners", False: "among all classes"}  # by `Assignment.among_owners`
 
 Measures = dict[str, float | list[float] | None]
 
@@ -42,11 +43,17 @@ class LayerEvidence(Stored):
 class Assignment(Stored):
     """Of the test scenes' real children whose kind belongs to several classes: the share sent to their true whole."""
 
+    among_owners: bool = False  # the choice is among the classes that own its kind. In older records it is among all.
     by_pass: list[Fraction] | None  # by its largest coupling. None without a router, or if that hides its couplings.
     chance: Fraction  # by the best guess from a child's kind alone
     from_classes: Fraction  # by a guess among the classes that are there, and that own its kind
     oracle: Fraction | None = None
     oracle_accuracy: Fraction | None = None
+
+    @property
+    def name(self) -> str:
+        """Of its column or metric, which scores on other terms do not share."""
+        return "assignment" if self.among_owners else "assignment_among_all"
 
 
 class RoutedExample(Stored):

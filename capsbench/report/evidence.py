@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 from statistics import fmean
 
-from capsbench.probes.results import Assignment, Evidence, LayerEvidence
+from capsbench.probes.results import AMONG, Assignment, Evidence, LayerEvidence
 from capsbench.report.accuracy import accuracy
 from capsbench.report.table import BLANK, Entry, Table, by_arm, summary
 from capsbench.verdicts.arms import Arm, group
@@ -40,36 +40,42 @@ def assignment_table(arms: Sequence[Arm]) -> Table:
     """For the arms of one study. Each data set has its oracle above the routers, and chance below."""
 
     def mark(own: Sequence[Arm], name: str) -> Entry:
-        return Entry(f"{(mean := 100 * fmean(marks(own, name))):.1f}", mean)
+        shares = [100 * share for found in assignments(own, owners) if (share := getattr(found, name)) is not None]
+        return Entry(f"{fmean(shares):.1f}", fmean(shares)) if shares else Entry(BLANK)
 
     def by_pass(arm: Arm) -> Entry:
-        means = [100 * fmean(shares) for shares in zip(*(own.by_pass or () for own in assignments(arm)), strict=False)]
+        passes = zip(*(own.by_pass or () for own in assignments([arm], owners)), strict=False)
+        means = [100 * fmean(shares) for shares in passes]
         return Entry(", ".join(f"{mean:.1f}" for mean in means), means[-1], arm=arm) if means else Entry(BLANK)
 
-    rows = []
-    for dataset, own in group(filter(assignments, arms), lambda arm: arm.column).items():
-        oracle = [[Entry("oracle"), mark(own, "oracle_accuracy"), mark(own, "oracle")]] if marks(own, "oracle") else []
+    rows, owners = [], is_among_owners(arms)
+    scored = [arm for arm in arms if any(found.assignment for found in evidence_of(arm))]
+    for dataset, own in group(scored, lambda arm: arm.column).items():
+        oracle = [Entry("oracle"), mark(own, "oracle_accuracy"), mark(own, "oracle")]
         guesses = {"guess from the true classes": "from_classes", "chance": "chance"}
+        above = [oracle] if oracle[1].text != BLANK else []
         routers = [[Entry(arm.label), accuracy(arm), by_pass(arm)] for arm in own]
         below = [[Entry(label), Entry(BLANK), mark(own, name)] for label, name in guesses.items()]
-        rows += [[Entry(dataset), *row] for row in (*oracle, *routers, *below)]
+        rows += [[Entry(dataset), *row] for row in (*above, *routers, *below)]
     note = (
-        "Accuracy: all of a scene's classes are found. Assigned: the share of real parts whose largest coupling is to "
-        "their true whole, among kinds that several classes own. Chance is the best guess from a part's kind alone. "
-        "The row above it guesses among the classes that are in the scene and own that kind, without any pose."
+        "Accuracy: all of a scene's classes are found. Assigned: the share of real parts whose largest coupling, "
+        f"{AMONG[owners]}, is to their true whole. Only kinds that several classes own count. Chance is the best guess "
+        "from a part's kind alone. The row above it guesses among the classes that are in the scene and own that kind, "
+        "without any pose. All are means over the seeds."
     )
     columns = ["Data set", "Router", "Accuracy (%)", "Assigned (%), by pass"]
     return Table("assignment", "Parts assigned to wholes", columns, rows, 2, [note])
 
 
-def assignments(arm: Arm) -> list[Assignment]:
-    return [evidence.assignment for evidence in evidence_of(arm) if evidence.assignment]
+def is_among_owners(arms: Sequence[Arm]) -> bool:
+    """Older scores, among all classes, are shown only where there is no newer one."""
+    return bool(assignments(arms, among_owners=True))
 
 
-def marks(arms: Sequence[Arm], name: str) -> list[float]:
-    """The oracle's score, or a guess's, at each seed that any of these arms of one data set has: worlds may differ."""
-    found = {r.settings.seed: r.evidence and r.evidence.assignment for arm in arms for r in arm.done}
-    return [share for own in found.values() if (share := getattr(own, name, None)) is not None]
+def assignments(arms: Sequence[Arm], among_owners: bool) -> list[Assignment]:
+    """One for each seed that any of the arms has on those terms. Seeds may differ in their worlds."""
+    found = ((r.settings.seed, r.evidence.assignment) for arm in arms for r in arm.done if r.evidence)
+    return list({seed: own for seed, own in found if own and own.among_owners == among_owners}.values())
 
 
 def layers_table(arms: Sequence[Arm]) -> Table:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from capsbench.probes.results import AMONG
 from capsbench.records.schema import Record
 from capsbench.records.tuning import validation_accuracy
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
 from capsbench.report.build import Report, distinct_name, has_new_arms, is_probed_first
-from capsbench.report.evidence import marks
+from capsbench.report.evidence import evidence_of, is_among_owners
 from capsbench.report.leaderboard import relative_times
 from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import by_coverage, throughputs
@@ -131,7 +132,8 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
     def points(axis: str, arm: Arm) -> Points:
         place = (value := _difficulty(arm)[axis]), typed(value)
         if arm.label == ORACLE:
-            return [(place, 100 * share) for share in marks([arm], "oracle_accuracy")]
+            found = (own.assignment.oracle_accuracy for own in evidence_of(arm) if own.assignment)
+            return [(place, 100 * accuracy) for accuracy in found if accuracy]
         return [(place, 100 * accuracy) for accuracy in arm.accuracies.values()]
 
     for axis in dict.fromkeys(name for arm in arms for name in _difficulty(arm)):
@@ -181,7 +183,8 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
 
     def assigned(record: Record) -> Points:
         found = record.evidence and record.evidence.assignment
-        return [(number, 100 * share) for number, share in enumerate((found and found.by_pass) or (), 1)]
+        shares = found.by_pass if found and found.among_owners == owners else None
+        return [(number, 100 * share) for number, share in enumerate(shares or (), 1)]
 
     def under(probe: ProbeGroup, record: Record) -> Points:
         return [(strength, 100 * accuracy) for strength, accuracy in probe.curve(record).items()]
@@ -195,7 +198,7 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
             name, what, drawing.curves, x, y, _each_run(points), None, "mean and standard deviation over seeds"
         )
 
-    benches = by_coverage(arms, report.benches)
+    benches, owners = by_coverage(arms, report.benches), is_among_owners(arms)
     accuracies = _each_run(lambda record: [(100 * metrics_of(record).test_accuracy, None)])
     yield Chart("accuracy", "Test accuracy", drawing.rows, ACCURACY, "", accuracies, None, EACH_SEED)
     for machine in sorted({machine for arm in arms for machine in throughputs(arm, report.benches)}):
@@ -203,7 +206,7 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
         yield Chart(
             f"throughput-{slug(machine)}", caption, drawing.scatter, THROUGHPUT, ACCURACY, partial(speeds, machine)
         )
-    yield curves("assignment", "Parts assigned to their true whole", "Pass", "Assigned (%)", assigned)
+    yield curves("assignment", f"Parts assigned to their true whole, {AMONG[owners]}", "Pass", "Assigned (%)", assigned)
     yield curves("loss", "Training loss", "Step", "Training loss", lambda record: record.loss_curve)
     yield curves("validation", "Validation accuracy", "Epoch", "Validation accuracy (%)", validation)
     yield curves("rotation", "Accuracy on rotated test images", "Angle (degrees)", "Accuracy (%)", rotation)

@@ -101,7 +101,8 @@ def _metrics(record: Record) -> Iterator[tuple[str, float, int]]:
     evidence = record.evidence.model_dump(exclude_none=True) if record.evidence else {}
     if len(layers := evidence.pop("layers", [])) > 1:
         evidence |= {f"layer {n}/{name}": value for n, own in enumerate(layers, 1) for name, value in own.items()}
-    evidence |= {f"assignment/{name}": value for name, value in evidence.pop("assignment", {}).items()}
+    if assigned := record.evidence and record.evidence.assignment:
+        evidence |= {f"{assigned.name}/{name}": value for name, value in evidence.pop("assignment").items()}
     for name, value in evidence.items():
         yield from ((f"evidence/{name}", point, step) for step, point in _points(value, record.step))
     yield from (found for result in record.probes for found in _probe_metrics(result))

@@ -16,6 +16,7 @@ from sklearn.neural_network import MLPClassifier
 import capsbench
 from capsbench import Capsules, Router, Truth, UserError, squash
 from capsbench.api.reproduce import reproduce
+from capsbench.api.results import runs_frame
 from capsbench.data.catalog import data_hash
 from capsbench.data.scenes import as_scenes
 from capsbench.model.networks import Task, build_network, count_parameters
@@ -79,10 +80,10 @@ def test_a_run_that_is_used_again_gets_its_own_world(few_scenes, redraw):
     assert reproduce(record.run_id, data_dir=few_scenes).identical_weights
 
 
-def assigned(share, **choices):
+def assigned(share, among_owners=True, **choices):
     record = fake_record(dataset="parts", **choices)
     scores = dict.fromkeys(("chance", "from_classes", "oracle", "oracle_accuracy"), share)
-    record.evidence.assignment = Assignment(by_pass=[share], **scores)
+    record.evidence.assignment = Assignment(among_owners=among_owners, by_pass=[share], **scores)
     return record
 
 
@@ -93,6 +94,19 @@ def assignment_rows(made):
 def test_the_oracle_and_chance_are_means_over_the_worlds():
     rows = assignment_rows([assigned(0.2, router="none"), assigned(0.2), assigned(0.4, seed=1)])
     assert rows[0] == ["oracle", "30.0", "30.0"] and [row[2] for row in rows[1:]] == ["20.0", "30.0", "30.0", "30.0"]
+
+
+def test_scores_among_all_classes_are_never_pooled_with_those_among_owners():
+    def drawn(made):
+        ((_, caption, figure),) = (own for own in draw_figures(report_of(made)) if own.name.startswith("assignment"))
+        return caption, [y for line in figure.axes[0].lines for y in line.get_ydata()]
+
+    old = [assigned(0.1, False, router="none"), assigned(0.1, False)]
+    both = [*old, assigned(0.5, seed=1)]
+    assert [row[2] for row in assignment_rows(old)] == ["10.0"] * 5
+    assert [row[2] for row in assignment_rows(both)] == ["50.0", "n/a", "50.0", "50.0", "50.0"]
+    assert "all classes" in drawn(old)[0] and drawn(both)[1] == [50]
+    assert runs_frame(both)[["assignment", "assignment_among_all"]].mean().tolist() == [0.5, 0.1]
 
 
 def test_the_real_parts_of_an_object_vote_for_one_pose_and_the_oracle_finds_them():
@@ -145,10 +159,10 @@ def test_nearness_does_not_group_the_parts():
 
 def test_a_run_is_scored_pass_by_pass_between_chance_and_the_oracle(cli):
     flags = ["--router", "em", "--dataset", "parts", "--max-steps", 150, "--test-limit", 500, "--no-mlflow"]
-    assert "parts assigned, by pass: 8.3%" in cli("run", *flags).out
+    assert "parts assigned among possible owners, by pass: 25.0%" in cli("run", *flags).out
     record = capsbench.Record(**json.loads(cli("run", *flags, "--json").out))
     found = record.evidence.assignment
-    assert found.by_pass[0] == pytest.approx(1 / 12) and found.chance < found.by_pass[-1] < found.oracle
+    assert found.by_pass[0] == pytest.approx(1 / 4) and found.chance < found.by_pass[-1] < found.oracle
     assert 0.25 < found.chance < 0.27 < found.from_classes < 0.86 and found.oracle_accuracy > 0.98
     assert [row[0] for row in assignment_rows([record])] == ["oracle", "em", "guess from the true classes", "chance"]
     assert "oracle" in cli("report").out and "it is for images" in cli("evaluate", "--no-mlflow", code=1).err
@@ -175,8 +189,9 @@ def test_the_score_by_hand():
     network = build_network(resolve({"dataset": "parts"}), Task((1, 3, 1), 3))
     network.router = capsbench.make_router(Told, 3, 3, 1, 8)
     test = as_scenes(capsbench.Split(told[..., None].float(), labels))
+    # Six are right and one is wrong. One is sent to a class that never owns its kind, so its two owners tie.
     found = score_assignment(Evaluator(network, CPU), test, Truth(wholes), 3)
-    assert (found.by_pass, found.chance, found.from_classes, found.oracle) == ([6 / 8], 6 / 8, 6 / 8, None)
+    assert (found.by_pass, found.chance, found.from_classes, found.oracle) == ([6.5 / 8], 6 / 8, 6 / 8, None)
 
 
 @pytest.mark.parametrize("choices", [*({"router": name} for name in ROUTERS), {"model": "mlp"}], ids=str)
