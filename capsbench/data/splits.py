@@ -66,7 +66,8 @@ class Splits:
         Capsules are only scaled, to a root-mean-square length of 1, so that an absent one stays zero.
         """
         if self.train.is_capsules:
-            return torch.zeros(1), self.train.images.double().square().sum(2).mean().sqrt().clamp(min=1e-12)[None]
+            squares = torch.cat([few.double().square().sum(2) for few in self.train.images.split(SCENES_AT_ONCE)])
+            return torch.zeros(1), squares.mean().sqrt().clamp(min=1e-12)[None]
         counts = torch.stack([channel.flatten().bincount(minlength=256) for channel in self.train.images.unbind(3)])
         shares = counts.double() / counts[0].sum()
         levels = torch.linspace(0, 1, 256).double()

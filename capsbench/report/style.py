@@ -18,7 +18,8 @@ from capsbench.settings.study import main_routers
 
 # Okabe and Ito's colours, then Tol's, which colour-blind readers can tell apart best.
 _OKABE_ITO = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
-COLOURS = (*_OKABE_ITO, "#332288", "#999933", "#661100", "#AA4499", "#EE3377", "#882255", "#CC3311", "#BBCC33")
+_TOL = ("#332288", "#999933", "#661100", "#AA4499", "#EE3377", "#882255", "#CC3311", "#BBCC33", "#004488", "#997700")
+COLOURS = (*_OKABE_ITO, *_TOL)
 SPARE_COLOURS = ("#EE8866", "#44AA99", "#117733", "#DDCC77", "#6699CC")
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
 

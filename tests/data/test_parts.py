@@ -35,8 +35,8 @@ WORLD = parts.make_world(RandomState(0))
 TASK = Task((1, 24, 4), 12)
 
 
-def scenes(count, seed=1, **changes):
-    return parts.draw(WORLD, count, RandomState(seed), **parts.Parts.difficulty | changes)
+def scenes(count, seed=1, objects=3, clutter=0, noise=0.05):
+    return parts.draw(WORLD, count, RandomState(seed), objects, clutter, noise)
 
 
 def share_found(scores, labels):
@@ -200,6 +200,21 @@ def test_every_router_and_the_control_take_capsules_and_are_of_a_size(choices):
     assert network(scenes(7).as_split().images).presence.shape == (7, 12)
     weights = network.router.weight.numel() if "router" in choices else count_parameters(network)
     assert weights == pytest.approx(24 * 4 * 12 * 8, rel=0.02)
+
+
+def test_the_wide_control_has_512_units_a_layer():
+    network = build_network(resolve({"dataset": "parts", "model": "mlp-wide"}), TASK)
+    assert count_parameters(network) == (96 + 1) * 512 + (512 + 1) * 512 + (512 + 1) * 12
+
+
+@pytest.mark.parametrize("children", [96, 192, 384])
+def test_with_k_times_the_children_root_k_times_as_many_are_real_and_the_oracle_finds_them(few_scenes, children):
+    made = load(f"parts-children-{children}", few_scenes)
+    assert made.train.images.shape == (320, children, 4) and len(made.train.images.unique(dim=0)) == 320
+    usual, is_real = (scenes(1000).wholes >= 0).sum(1).mean(), made.truth.wholes >= 0
+    assert is_real.sum().item() / 320 == pytest.approx(usual * (children / 24) ** 0.5, rel=0.03)
+    assert (made.truth.oracle_labels.sort().values == made.test.labels.sort().values).all(1).float().mean() > 0.95
+    assert (made.truth.oracle_wholes == made.truth.wholes)[is_real].float().mean() > 0.95
 
 
 def test_a_rung_may_test_on_more_objects_than_it_trained_on(few_scenes):

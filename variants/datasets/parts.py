@@ -14,11 +14,12 @@ from numpy.random import RandomState
 from capsbench import Dataset, DataSource, Split, Truth, Unfamiliar
 from capsbench.data.dataset import Origin
 
-KINDS, CLASSES, PARTS = 24, 12, 8  # each class owns 8 of the kinds, and each kind belongs to 4 classes
+KINDS, CLASSES, OWNERS = 24, 12, 4  # each kind belongs to 4 classes, so each class owns a third of the kinds
 SCENES = {"training": 50_000, "validation": 5_000, "test": 10_000}
 # How far an object lies from the centre, and a part from its object. Objects overlap, or nearness would part them.
 OBJECT_REACH, PART_REACH = 0.7, 0.5
 GRID = 1024  # numbers are rounded to this many steps a unit, so that every machine makes the same ones
+PAIRS_AT_ONCE = 100_000  # of one class's votes, that the oracle compares
 
 
 class World(NamedTuple):
@@ -34,7 +35,7 @@ class Scenes(NamedTuple):
     wholes: np.ndarray  # [N, kinds]: a class, or -1 for clutter
 
     def as_split(self) -> Split:
-        numbers = np.stack([self.turn.real, self.turn.imag, self.place.real, self.place.imag], axis=-1)
+        numbers = _numbers(self.turn, self.place)
         return Split(torch.from_numpy((numbers * GRID).round() / GRID).float(), torch.from_numpy(self.labels).long())
 
 
@@ -43,7 +44,8 @@ class Parts(DataSource):
 
     input = "capsules"
     defaults = {"redraw": True}
-    difficulty = {"objects": 3, "clutter": 0, "noise": 0.05}  # clutter: the share of real parts that it replaces
+    # Clutter: the share of real parts that it replaces. Children: the kinds of part, a multiple of 24.
+    difficulty = {"objects": 3, "clutter": 0, "noise": 0.05, "children": 24}
     tested_on: dict[str, float] = {}  # where the test scenes differ from the others
     column = 20
 
@@ -53,14 +55,20 @@ class Parts(DataSource):
     def generate(self, seed: int) -> Dataset:
         """A seed's own objects, and scenes of them."""
         streams = [RandomState((5 * seed + n) % 2**32) for n in range(5)]  # its numbers never change
-        world, usual = make_world(streams[0]), Parts.difficulty | self.difficulty
-        train, validation, familiar = (draw(world, n, streams[i], **usual) for i, n in enumerate(SCENES.values(), 1))
+        usual = Parts.difficulty | self.difficulty
+        world = make_world(streams[0], kinds := int(usual.pop("children")))
+        pieces = kinds // KINDS  # of the training set, to bound the memory that drawing takes
+        train = Split.join(
+            draw(world, SCENES["training"] // pieces, streams[1], **usual).as_split() for _ in range(pieces)
+        )
+        validation = draw(world, SCENES["validation"], streams[2], **usual)
+        familiar = draw(world, SCENES["test"], streams[3], **usual)
         test = draw(world, SCENES["test"], streams[4], **usual | self.tested_on) if self.tested_on else familiar
         guesses, wholes = oracle(world, test, usual["noise"])
         novel = Unfamiliar(test.as_split().sample, SCENES["test"]) if self.tested_on else None
         return Dataset(
             tuple(map(str, range(CLASSES))),
-            train.as_split(),
+            train,
             familiar.as_split(),
             validation=validation.as_split(),
             unfamiliar=novel,
@@ -70,11 +78,11 @@ class Parts(DataSource):
         )
 
 
-def make_world(random: RandomState) -> World:
-    owns = np.zeros((CLASSES, KINDS), dtype=bool)
+def make_world(random: RandomState, kinds: int = KINDS) -> World:
+    owns = np.zeros((CLASSES, kinds), dtype=bool)
     while len(np.unique(owns, axis=0)) < CLASSES:
-        rounds = np.concatenate([random.permutation(KINDS) for _ in range(CLASSES * PARTS // KINDS)])
-        owns = (rounds.reshape(CLASSES, PARTS, 1) == np.arange(KINDS)).any(1)
+        rounds = np.concatenate([random.permutation(kinds) for _ in range(OWNERS)])
+        owns = (rounds.reshape(CLASSES, -1, 1) == np.arange(kinds)).any(1)
     return World(owns, *_similarities(random, owns.shape, PART_REACH))
 
 
@@ -82,34 +90,45 @@ def draw(
     world: World, count: int, random: RandomState, objects: float, clutter: float, noise: float, turns: float = 1
 ) -> Scenes:
     """`turns` is the share of a whole turn that objects take."""
-    scenes, kinds = np.arange(count)[:, None], np.arange(KINDS)
+    children = world.owns.shape[1]
+    # With k times the children an object shows sqrt(k) times the parts, as the sum of its stray votes grows too.
+    clutter = 1 - (1 - clutter) * (KINDS / children) ** 0.5
+    scenes, kinds = np.arange(count)[:, None], np.arange(children)
     labels = random.rand(count, CLASSES).argsort(1)[:, : int(objects)]
-    claims = world.owns[labels] * (1 + random.rand(*labels.shape, KINDS))  # [N, objects, kinds]
-    winner, is_real = claims.argmax(1), claims.any(1) & (random.rand(count, KINDS) >= clutter)
+    claims = world.owns[labels] * (1 + random.rand(*labels.shape, children))  # [N, objects, kinds]
+    winner, is_real = claims.argmax(1), claims.any(1) & (random.rand(count, children) >= clutter)
     # Clutter is a part of any class that owns its kind, from an object of its own, so it looks like any other part.
-    owners = world.owns.T.nonzero()[1].reshape(KINDS, -1)
-    stray = owners[kinds, random.randint(owners.shape[1], size=(count, KINDS))]
+    owners = world.owns.T.nonzero()[1].reshape(children, -1)
+    stray = owners[kinds, random.randint(owners.shape[1], size=(count, children))]
     classes = np.where(is_real, labels[scenes, winner], stray)
     source = np.where(is_real, winner, labels.shape[1] + kinds)  # [N, kinds], among the poses below
 
-    poses = _similarities(random, (count, labels.shape[1] + KINDS), OBJECT_REACH, turns)
+    poses = _similarities(random, (count, labels.shape[1] + children), OBJECT_REACH, turns)
     turn, place = (numbers[scenes, source] for numbers in poses)
-    errors = noise * (random.randn(2, count, KINDS) + 1j * random.randn(2, count, KINDS))
+    errors = noise * (random.randn(2, count, children) + 1j * random.randn(2, count, children))
     part = turn * world.turn[classes, kinds] + errors[0], turn * world.offset[classes, kinds] + place + errors[1]
     return Scenes(*part, labels, np.where(is_real, classes, -1))
 
 
 def oracle(world: World, scenes: Scenes, noise: float) -> tuple[np.ndarray, np.ndarray]:
     """The classes and wholes that one finds by knowing the relations, and counting votes that coincide."""
-    classes, kinds = np.arange(CLASSES)[:, None], world.owns.nonzero()[1].reshape(CLASSES, PARTS)
-    turn = scenes.turn[:, kinds] / world.turn[classes, kinds]
-    votes = np.stack([turn, scenes.place[:, kinds] - turn * world.offset[classes, kinds]], -1)  # [N, classes, parts, 2]
-    distances = (abs(votes - votes[:, :, [other]]) ** 2 for other in range(PARTS))
-    support = np.sum([np.exp(-distance.sum(-1) / (16 * noise**2)) for distance in distances], 0)  # by the others
-    guesses = (-support.max(2)).argsort(1)[:, : scenes.labels.shape[1]]
-    by_kind = np.zeros((len(guesses), CLASSES, KINDS))
-    by_kind[:, classes, kinds] = support * (guesses[..., None] == classes.T).any(1)[..., None]  # of those found
-    return guesses, by_kind.argmax(1)
+    classes, kinds = np.arange(CLASSES)[:, None], world.owns.nonzero()[1].reshape(CLASSES, -1)
+    guesses, wholes = np.zeros_like(scenes.labels), np.zeros_like(scenes.wholes)
+    for few in np.array_split(np.arange(len(guesses)), 1 + len(guesses) * kinds.shape[1] ** 2 // PAIRS_AT_ONCE):
+        turn = scenes.turn[few][:, kinds] / world.turn[classes, kinds]
+        place = scenes.place[few][:, kinds] - turn * world.offset[classes, kinds]
+        votes = torch.from_numpy(_numbers(turn, place)).float() / (4 * noise)  # [n, classes, parts, 4]
+        nearness = torch.cdist(votes, votes).square_().clamp_(max=50).neg_().exp_()  # exp is slow where it underflows
+        support = nearness.sum(3).numpy()  # of each vote, by its class's others
+        guesses[few] = (-support.max(2)).argsort(1)[:, : guesses.shape[1]]
+        by_kind = np.zeros((len(few), *world.owns.shape))
+        by_kind[:, classes, kinds] = support * (guesses[few, :, None] == classes.T).any(1)[..., None]  # of those found
+        wholes[few] = by_kind.argmax(1)
+    return guesses, wholes
+
+
+def _numbers(turn: np.ndarray, place: np.ndarray) -> np.ndarray:
+    return np.stack([turn.real, turn.imag, place.real, place.imag], axis=-1)
 
 
 def _similarities(

@@ -15,9 +15,7 @@ class MLP(Network):
 
     def __init__(self, settings: Settings, task: Task) -> None:
         super().__init__(settings, task)
-        inputs, weights = math.prod(task.image), math.prod(layer_shape(task)[:4])
-        ends = inputs + task.classes + 2  # a width w has w (w + ends) parameters, but for the last biases
-        width = max(1, round((math.sqrt(ends**2 + 4 * weights) - ends) / 2))
+        inputs, width = math.prod(task.image), self.width(task)
         with seeded(settings, "mlp"):
             hidden = nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
             self.layers = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, task.classes))
@@ -25,3 +23,7 @@ class MLP(Network):
     def forward(self, images: Tensor) -> Capsules:
         presence = self.layers(self.standardise(images)).float().sigmoid()  # several classes may be present
         return Capsules(presence[..., None], presence)
+
+    def width(self, task: Task) -> int:
+        ends = math.prod(task.image) + task.classes + 2  # a width w has w (w + ends) parameters, less the last biases
+        return max(1, round((math.sqrt(ends**2 + 4 * math.prod(layer_shape(task)[:4])) - ends) / 2))
