@@ -67,7 +67,8 @@ def pinned_hash(settings: Settings, data_dir: Path) -> str | None:
     extension = settings.extension("dataset")
     files = [] if settings.data_path or extension.source else archives(extension, data_dir)
     checksums = [checksum for archive in files for checksum in archive.files.values()]
-    return digest([settings.dataset, checksums]) if checksums and all(checksums) else None
+    version = [number] if (number := extension.declared("version", 1)) > 1 else []
+    return digest([settings.dataset, checksums, *version]) if checksums and all(checksums) else None
 
 
 def data_hash(settings: Settings, data_dir: Path) -> str:

@@ -18,6 +18,7 @@ class DataSource:
     overlapping: ClassVar[int] = 1  # the images in one scene, likewise
     difficulty: ClassVar[dict[str, float]] = {}  # its place on a ladder of data sets, for the figure of that
     column: ClassVar[int] = 99  # a built-in one's place in the tables
+    version: ClassVar[int] = 1  # raised when a built-in one makes other images from the same files
 
     literals = ("input", "defaults", "presets")
 

@@ -28,7 +28,10 @@ def prepare(settings: Settings, data_dir: Path) -> Splits:
     if splits.dataset.objects > 1 and settings.decoder == "unmasked":
         raise UserError(f"An unmasked decoder cannot draw the overlapping digits of {settings.dataset} apart.")
     if data_hash(settings, data_dir) != settings.data_hash:
-        raise UserError(f"The content of {settings.dataset} is not what the run {settings.run_id} is defined on.")
+        raise UserError(
+            f"The content of {settings.dataset} is not what the run {settings.run_id} is defined on: its files, or "
+            "the way that it is made, have changed. Trained weights can still predict; to score, train a new run."
+        )
     network_class(settings).footprint(settings, task_of(splits), settings.batch_size)
     return splits
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from capsbench.records.schema import Record
-from capsbench.verdicts.arms import Arm, metrics_of
+from capsbench.verdicts.arms import Arm, group, metrics_of
 from capsbench.verdicts.probes import ATTACK_UNIT, probe_groups
 from capsbench.verdicts.statistics import LEAST_PAIRS, UNDECIDED, paired_interval
 from capsbench.verdicts.studies import JudgedStudy
@@ -80,9 +80,11 @@ def judge_claims(study: JudgedStudy) -> Iterator[Outcome]:
     """Those that the study names, and has the arms for."""
     plain = [arm for arm in study.arms if not arm.own_options]
     for claim in (CLAIMS[name] for name in study.statement.claims if name in CLAIMS):
-        found = {(a.settings.method, a.settings.has_decoder): a for a in plain if a.dataset == claim.dataset}
-        if claim.contrast.keys() <= found.keys():
-            yield _judge(claim, [found[key] for key in claim.contrast])
+        named = (arm for arm in plain if arm.settings.dataset == claim.dataset)
+        for version in group(named, lambda arm: arm.dataset).values():
+            found = {(arm.settings.method, arm.settings.has_decoder): arm for arm in version}
+            if claim.contrast.keys() <= found.keys():
+                yield _judge(claim, [found[key] for key in claim.contrast])
 
 
 def _judge(claim: Claim, arms: list[Arm]) -> Outcome:

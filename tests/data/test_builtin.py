@@ -7,17 +7,20 @@ import numpy as np
 import pytest
 import torch
 from capsbench.variants.datasets import affnist
-from capsbench.variants.datasets.affnist_synth import synthesise
+from capsbench.variants.datasets.affnist_synth import synthesise, transform
 from scipy.io import savemat
 
+import capsbench
 from capsbench.data import scenes
+from capsbench.data.catalog import data_hash
 from capsbench.data.dataset import Split
 from capsbench.data.download import fetch
 from capsbench.data.splits import Splits
 from capsbench.errors import UserError
+from capsbench.runs.resolve import resolve
 from capsbench.seeds import stream
 
-from helpers import load, tiny
+from helpers import load, tiny, train
 
 
 @pytest.fixture
@@ -32,8 +35,8 @@ def test_the_loaders_read_what_torchvision_reads(real_data, name, kind):
     import torchvision
 
     ours = load(name, real_data)
-    for split, train in ((ours.train, True), (ours.test, False)):
-        theirs = getattr(torchvision.datasets, kind)(real_data, train=train)
+    for split in (ours.train, ours.test):
+        theirs = getattr(torchvision.datasets, kind)(real_data, train=split is ours.train)
         assert np.array_equal(split.images.squeeze(3), theirs.data) and np.array_equal(split.labels, theirs.targets)
 
 
@@ -72,6 +75,26 @@ def test_synthetic_affine_digits_are_fixed_and_stay_in_frame(digits):
     ink = whole.images.sum((1, 2, 3)) / source.images.sum((1, 2, 3)).repeat(32)  # the determinant, if none is lost
     assert 0.63 < ink.min() < 0.7 and 1.35 < ink.max() < 1.45 and ink.mean() == pytest.approx(1, abs=0.015)
     assert whole.images[:, 1].any() and whole.images[:, :, -2].any()  # shifts reach the edges
+
+
+def test_synthetic_affine_digits_are_rotated_then_sheared_then_scaled():
+    # A quarter turn takes (x, y) to (-y, x); the shear, to (-y, x - 0.2 y); and the scaling, to (-2 y, 3 x - 0.6 y).
+    matrix = transform(torch.tensor([90.0]), torch.tensor([0.2]), torch.tensor([[2.0, 3.0]]))
+    torch.testing.assert_close(matrix[0], torch.tensor([[0, -2], [3, -0.6]]))
+
+
+def test_a_new_version_of_a_data_set_has_a_new_hash_and_the_others_keep_theirs():
+    synthetic, mnist = (data_hash(resolve({"dataset": name}), Path())[:12] for name in ("affnist-synth", "mnist"))
+    assert synthetic != "b63230b2df2f" and mnist == "e64c60091bc6"  # as the runs of version 1 have them
+
+
+def test_a_run_on_an_older_version_still_predicts_but_is_not_scored_again(real_data, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("capsbench.data.catalog.pinned_hash", lambda *_: "of version 1")
+        old = train(dataset="affnist-synth", data_dir=real_data, validation=False)
+    assert len(capsbench.load(old.run_id).predict(torch.rand(2, 1, 40, 40))) == 2
+    with pytest.raises(UserError, match=r"the way that it is made, have changed\. Trained weights can still predict"):
+        capsbench.evaluate(old, "noise", data_dir=real_data, mlflow=False)
 
 
 def write_mat(path, images, labels):

@@ -162,6 +162,10 @@ def test_the_affine_claim_needs_like_familiar_accuracy():
     grid = {"dataset": "affnist-synth", "router": "dynamic", "model": ["capsnet", "cnn-matched"]}
     made = seeds(0.8, dataset="affnist-synth") + seeds(0.75, 0, dataset="affnist-synth", model="cnn-matched")
     assert claimed(made, "affine", **grid).verdict == "supported, and less than the authors' gap"
+    older = seeds(0.1, dataset="affnist-synth", model="cnn-matched")
+    for record in older:
+        record.settings = record.settings.model_copy(update={"data_hash": "of another version"})
+    assert claimed(made + older, "affine", **grid).verdict == "supported, and less than the authors' gap"
     made[0].metrics.familiar_accuracy = 0.96
     assert claimed(made, "affine", **grid).verdict == "undecided: familiar accuracies differ by 1.00"
 

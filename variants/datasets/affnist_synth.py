@@ -24,6 +24,7 @@ class AffNISTSynth(MNIST):
     note = "affnist-synth is generated from MNIST's test set. It is not affNIST."
     image = (1, 40)
     column = 3
+    version = 2
 
     def load(self, data_dir: Path) -> Dataset:
         mnist = super().load(data_dir)
@@ -41,11 +42,16 @@ def synthesise(digits: Split, limit: int | None = None) -> Split:
     return Split(torch.cat(images), digits.labels[index % count])
 
 
+def transform(degrees: Tensor, shear: Tensor, scale: Tensor) -> Tensor:
+    """As affNIST does: rotate, then shear (y += s x), then scale each axis. [N], [N] and [N, 2] to [N, 2, 2]."""
+    sheared = torch.eye(2).repeat(len(shear), 1, 1)
+    sheared[:, 1, 0] = shear
+    return torch.diag_embed(scale) @ sheared @ rotation(degrees)
+
+
 def _distort(digits: Tensor, draws: Tensor) -> Tensor:
     signed = 2 * draws - 1
-    shear = torch.eye(2).repeat(len(digits), 1, 1)
-    shear[:, 0, 1] = SHEAR * signed[:, 1]
-    matrix = rotation(DEGREES * signed[:, 0]) @ shear @ torch.diag_embed(1 + STRETCH * signed[:, 2:4])
+    matrix = transform(DEGREES * signed[:, 0], SHEAR * signed[:, 1], 1 + STRETCH * signed[:, 2:4])
 
     # Any shift that keeps the ink in the frame.
     moved = matrix @ pixel_centres(*digits.shape[1:3]).T  # [N, 2, pixels]
