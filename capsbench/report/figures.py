@@ -17,7 +17,8 @@ from capsbench.report.build import Report, distinct_name, has_new_arms, is_probe
 from capsbench.report.evidence import evidence_of, is_among_owners
 from capsbench.report.leaderboard import relative_times
 from capsbench.report.probes import ONE_ATTACK_NOTE
-from capsbench.report.speed import by_coverage, throughputs
+from capsbench.report.speed import by_coverage, had_device_alone, throughputs
+from capsbench.report.speed import machine as machine_of
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
 from capsbench.settings.presets import is_small_network
@@ -26,9 +27,9 @@ from capsbench.verdicts.arms import Arm, group, metrics_of
 from capsbench.verdicts.probes import ProbeGroup, probe_groups
 from capsbench.verdicts.studies import JudgedStudy
 
-ACCURACY, THROUGHPUT = "Test accuracy (%)", "Training images/s"
+ACCURACY, THROUGHPUT, STEP_TIME = "Test accuracy (%)", "Training images/s", "Training step (ms)"
 EACH_SEED = "the mean, and each seed"
-DEPTH, ORACLE = "capsule_layers", "oracle"
+DEPTH, CHILDREN, ORACLE = "capsule_layers", "children", "oracle"
 
 Points = list[tuple[Any, Any]]
 
@@ -40,9 +41,10 @@ class Chart(NamedTuple):
     x: str
     y: str
     points: Callable[[Arm], Points]
-    below: Callable[[Arm], Points] | None = None  # throughput, in a panel of its own
+    below: Callable[[Arm], Points] | None = None  # speed, in a panel of its own
     over_seeds: str = ""  # what it shows of several seeds
     warning: str = ""
+    y_below: str = THROUGHPUT
 
 
 class Drawn(NamedTuple):
@@ -73,7 +75,7 @@ def draw_figures(
 
 def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str, protocol: str) -> Iterator[Drawn]:
     """Nothing, if it has no points."""
-    layers = [(chart.points, "", ""), *([(chart.below, ", speed", THROUGHPUT)] if chart.below else [])]
+    layers = [(chart.points, "", ""), *([(chart.below, ", speed", chart.y_below)] if chart.below else [])]
     rows = [
         (
             arm.dataset + suffix,
@@ -144,7 +146,22 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
             caption = f"Test accuracy against {axis}"
             of_arm = partial(points, axis)
             chart = Chart(name, caption, drawing.steps, axis.capitalize(), ACCURACY, of_arm, None, EACH_SEED)
+            chart = _with_step_times(chart, shown) if axis == CHILDREN else chart
             yield chart, [replace(arm, dataset=next(iter(rungs))) for arm in shown]
+
+
+def _with_step_times(chart: Chart, arms: Sequence[Arm]) -> Chart:
+    """Of the runs on the machine that made the most."""
+    name, runs = max(group((r for arm in arms for r in arm.done), machine_of).items(), key=lambda own: len(own[1]))
+
+    def times(arm: Arm) -> Points:
+        place = (children := _difficulty(arm)[CHILDREN]), typed(children)
+        timed = [record for record in arm.done if machine_of(record) == name and arm.label != ORACLE]
+        return [(place, 1000 * record.train_seconds / record.step) for record in timed]
+
+    caption = f"Test accuracy, and the time of a training step on {name}, against the number of children"
+    warning = "" if all(map(had_device_alone, runs)) else "Runs shared that device, so the times are rough."
+    return chart._replace(caption=caption, below=times, y_below=STEP_TIME, warning=warning)
 
 
 def _difficulty(arm: Arm) -> dict[str, float]:

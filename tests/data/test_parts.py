@@ -232,6 +232,17 @@ def test_the_ladder_is_drawn_against_each_difficulty():
     assert fake_record(dataset="parts", preset="small").run_id == fake_record(dataset="parts").run_id
 
 
+def test_accuracy_and_step_time_are_drawn_against_the_children_from_one_machine():
+    made = [r for name in ("parts", "parts-children-96", "parts-noise-10") for r in seeds(0.9, 0, dataset=name)]
+    made.append(fake_record(dataset="parts", seed=9, hardware={"name": "B"}))
+    for record, seconds in zip(made, [0.04, 0.08, 0.12, 1, 1, 1, 5, 5, 5, 99], strict=True):
+        record.train_seconds = seconds  # of 40 steps
+    ((_, caption, figure),) = (own for own in draw_figures(report_of(made)) if own.name.startswith("ladder-children"))
+    accuracy, cost = (axes.lines[0].get_ydata().tolist() for axes in figure.axes)
+    assert (accuracy, cost) == (pytest.approx([90, 90]), pytest.approx([2, 25])) and "step on A" in caption
+    assert [label.get_text() for label in figure.axes[1].get_xticklabels()] == ["24", "96"]
+
+
 def own_arrays():
     made, names = scenes(100), np.array([*"abcdefghijkl", "nothing"])
     return {
