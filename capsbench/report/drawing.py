@@ -54,7 +54,8 @@ def draw(frame: pd.DataFrame, plot: Plot, x_label: str, y_label: str, colours: d
         axes.locator_params(axis="x", nbins=MOST_TICKS if columns == 1 else 3)
         plot(axes, panel, styles)
         if panel.y_label.iloc[0] and panel.y.max() > 10 * panel.y.min():  # a panel of speeds
-            axes.set_yscale("log")
+            axes.set_yscale("log", subs=[])
+            axes.yaxis.set_major_formatter("{x:g}")
         axes.set_xlabel(textwrap.fill(x_label, 48 // columns) if number >= len(panels) - columns else "")
         axes.set_ylabel(
             "" if number % columns else textwrap.fill(panel.y_label.iloc[0] or y_label, 24 if columns == 1 else 18)

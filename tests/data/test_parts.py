@@ -241,6 +241,7 @@ def test_accuracy_and_step_time_are_drawn_against_the_children_from_one_machine(
     accuracy, cost = (axes.lines[0].get_ydata().tolist() for axes in figure.axes)
     assert (accuracy, cost) == (pytest.approx([90, 90]), pytest.approx([2, 25])) and "step on A" in caption
     assert [label.get_text() for label in figure.axes[1].get_xticklabels()] == ["24", "96"]
+    assert {"1", "10"} <= {label.get_text() for label in figure.axes[1].get_yticklabels()}
 
 
 def own_arrays():
