@@ -21,11 +21,19 @@ class EM(Router):
         variance_floor: PositiveFloat = 0.01
 
     options: Options
+    tunable = {"temperature": [0.1], "loss": ["spread"]}
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         self.beta_u = nn.Parameter(torch.zeros(shape.parents, 1))
         self.beta_a = nn.Parameter(torch.zeros(shape.parents))
+
+    def scale_for(self, tens: float) -> None:
+        """With many classes each gets few children, and any Gaussian fits those tightly. This keeps the fit loose."""
+        k, given = max(1, tens), self.options
+        self.weight.data /= k
+        changes = {"temperature": given.temperature * k**2, "variance_floor": given.variance_floor * k}
+        self.options = given.model_copy(update=changes)
 
     def route(self, votes: Votes) -> Capsules:
         options = self.options

@@ -1,7 +1,7 @@
 """Graph routing (Gu 2021). The children of one type are the nodes of a graph, whose edges fade with distance.
 
 For each parent, attention pools each graph: a child's score is mixed with its neighbours', and the softmax runs over
-the positions. Without a grid there are no edges, and with one child of each type this is no routing.
+the positions. Without a grid there are no edges, and with one child of each type there would be no routing.
 
 c_j = softmax_i(sum_h A_ih V_hj . w_j), within each type        pose_j = squash(sum_i c_ij V_ij / J)
 """
@@ -17,8 +17,11 @@ from capsbench import Capsules, Router, Shape, Votes, squash
 class Graph(Router):
     class Options(Router.Options):
         sigma: PositiveFloat = 1.0  # the reach of the edges, in positions
+        summed: bool = False  # over the positions, as other routers do, where the author averages
 
     options: Options
+    tunable = {"summed": [False, True], "sigma": [0.01]}  # the author's code has in effect no edges
+    needs_grid = True
     normalised_over = None
     adjacency: Tensor | None
 
@@ -33,7 +36,8 @@ class Graph(Router):
             scores = self.adjacency @ scores
         rivals = F.pad(scores, (0, 0, 0, 1)) if self.options.zero_logit else scores
         c = rivals.softmax(1)[:, : scores.shape[1]].reshape(-1, self.shape.children, self.shape.parents)
-        return Capsules.from_pose(squash(votes.weighted(c) / self.shape.parents))
+        scale = scores.shape[1] if self.options.summed else 1
+        return Capsules.from_pose(squash(votes.weighted(c) * scale / self.shape.parents))
 
 
 def adjacency(shape: Shape, sigma: float) -> Tensor:

@@ -22,14 +22,22 @@ class Heinsen(Router):
         iterations: int = Field(3, ge=1, le=100)
         detach: bool = False
         weight_std: PositiveFloat = 0.125  # the author's, one over a child's dimensions
+        mean_score: bool = False  # over the children. The author's sum wants a rate that is too low for a backbone.
 
     options: Options
+    tunable = {"mean_score": [False, True]}
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
+        self.variance_floor, self.gain = VARIANCE_FLOOR, 1.0  # the gain is of the share that a parent uses
         self.bias = nn.Parameter(torch.zeros(shape.children, shape.parents, shape.out_dim))
         self.beta_use = nn.Parameter(torch.zeros(shape.children, shape.parents))
         self.beta_ignore = nn.Parameter(torch.zeros(shape.children, shape.parents))
+
+    def scale_for(self, tens: float) -> None:
+        """With many classes each gets few children, and any Gaussian fits those tightly. This keeps the fit loose."""
+        k = max(1, tens)
+        self.variance_floor, self.gain = VARIANCE_FLOOR * k**4, k**2
 
     def route(self, votes: Votes) -> Capsules:
         activation, dim, fit = votes.activation, self.shape.out_dim, None  # [B, I]
@@ -37,8 +45,9 @@ class Heinsen(Router):
         for _ in range(self.options.iterations):
             used, mean, variance = votes.moments(activation, fit, self.options.detach)  # E-step, D-step and M-step
             # sum_i beta_use_ij use_ij - beta_ignore_ij (activation_i - use_ij)
-            score = used * mean[..., dim] - activation @ self.beta_ignore
-            variance = F.pad(variance[..., :dim] + VARIANCE_FLOOR, (0, EXTRA), value=WIDE)
+            score = self.gain * used * mean[..., dim] - activation @ self.beta_ignore
+            score = score / self.shape.children if self.options.mean_score else score
+            variance = F.pad(variance[..., :dim] + self.variance_floor, (0, EXTRA), value=WIDE)
             fit = Gaussians(mean, variance, F.logsigmoid(score) + EXTRA * math.log(2 * math.pi * WIDE) / 2)
         return Capsules(mean[..., :dim], score.sigmoid())
 

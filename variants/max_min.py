@@ -18,6 +18,7 @@ class MaxMin(Router):
         detach: bool = False
 
     options: Options
+    tunable = {"weight_std": [0.1, 0.3]}
     normalised_over = None
 
     def route(self, votes: Votes) -> Capsules:

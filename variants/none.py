@@ -10,6 +10,8 @@ class NoRouting(Router):
     class Options(Router.Options):
         class_bias: bool = False  # a learned bias before the squash, as in Sabour et al.'s code
 
+    tunable = {"weight_std": [0.1, 0.3]}
+
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
         start = torch.full((shape.parents, shape.out_dim), 0.1)

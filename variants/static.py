@@ -10,6 +10,8 @@ from capsbench import Capsules, Router, Shape, Votes, squash
 
 
 class Static(Router):
+    tunable = {"weight_std": [0.1, 0.3]}
+
     def __init__(self, shape: Shape, options: Router.Options) -> None:
         super().__init__(shape, options)
         self.prior = nn.Parameter(torch.zeros(shape.children, shape.parents))  # P

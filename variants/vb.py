@@ -19,8 +19,12 @@ class VariationalBayes(Router):
         iterations: int = Field(3, ge=1, le=100)
         detach: bool = False
         weight_std: PositiveFloat = 0.1
+        entropy_constant: bool = (
+            True  # as the authors have it. With few children, it makes winning them lower presence.
+        )
 
     options: Options
+    tunable = {"entropy_constant": [True, False]}
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)
@@ -29,6 +33,9 @@ class VariationalBayes(Router):
         self.presence_norm = nn.BatchNorm1d(shape.parents)
         self.pose_norm = nn.BatchNorm1d(shape.parents, affine=False)
         self._start_presence(scale=2, centre=-2)  # most classes are absent
+
+    def scale_for(self, tens: float) -> None:
+        """Its votes are averaged, so they need no scale."""
 
     def join_stack(self, is_last: bool) -> None:
         if not is_last:
@@ -51,7 +58,7 @@ class VariationalBayes(Router):
             # The E-step's logit, as a weighted Gaussian of variance 1 / (nu Psi), less that one's own normaliser.
             normaliser = (2 * math.pi / (nu * psi)).log().sum(2)
             fit = Gaussians(m, 1 / (nu * psi), log_pi + (log_lambda - dim / kappa[..., 0] + normaliser) / 2)
-        entropy = dim * math.log(2 * math.pi * math.e) / 2 - log_lambda / 2
+        entropy = (self.options.entropy_constant * dim * math.log(2 * math.pi * math.e) - log_lambda) / 2
         z = self.beta_a - (log_pi.exp() * entropy + self.beta_u)
         return Capsules(normalise(self.pose_norm, m), normalise(self.presence_norm, z).sigmoid())
 

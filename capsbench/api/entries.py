@@ -148,7 +148,7 @@ def _belongs(document: Document, run_ids: set[str], plan: Plan) -> bool:
     if isinstance(document, Plan):
         return all(row in plan.rows for row in document.rows) and bool(document.study and document.study.entrant)
     if isinstance(document, Bench):
-        return any(timed.router == _own_rows(plan)[0].settings.method for timed in document.measurements)
+        return any(timed.method == _own_rows(plan)[0].settings.method for timed in document.measurements)
     return isinstance(document, Record) and document.run_id in run_ids
 
 
@@ -162,9 +162,9 @@ def _time(plan: Plan, benches: Sequence[Bench], results_dir: Path, device: objec
     """All in the same rounds, since even the ratios of step times differ between processors."""
     every = [row.settings for row in plan.rows]
     wanted = {(settings.method, settings.dataset) for settings in every}
-    if not any(wanted <= {(m.router, m.size.dataset) for m in bench.measurements} for bench in benches):
+    if not any(wanted <= {(m.method, m.size.dataset) for m in bench.measurements} for bench in benches):
         say("Timing it beside its rivals.")
-        routers = list(dict.fromkeys(settings.extension("router").reference for settings in every))
+        routers = list(dict.fromkeys(settings.method_extension.reference for settings in every))
         datasets = list(dict.fromkeys(settings.dataset for settings in every))
         choices = {"preset": every[0].preset, "precision": every[0].precision}
         with suppress(UserError), quietly(True):  # the step times are then left blank

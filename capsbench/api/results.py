@@ -83,7 +83,7 @@ def compare(
             row |= {
                 "study": judged.name,
                 "planned": judged.status == "planned",
-                "margin": judged.statement.margin / 100,
+                "margin": judged.statement.margin_on(arm.settings.dataset) / 100,
             }
             row |= {"word": pair.word, "seeds_to_decide": verdict and verdict.seeds_to_decide}
             # Studies may share a comparison, and the first one's verdict stands.

@@ -22,7 +22,7 @@ from capsbench.model.layers import IN_DIM, OUT_DIM
 from capsbench.model.networks import RoutedNetwork, Task, network_class
 from capsbench.records.bench import Bench, Measurement, Size
 from capsbench.runs.environment import environment
-from capsbench.runs.resolve import resolve
+from capsbench.runs.resolve import each_that_can_run, resolve
 from capsbench.settings.choices import Choices
 from capsbench.settings.definition import Settings
 from capsbench.settings.wording import qualified
@@ -52,7 +52,7 @@ def run_bench(
     together: dict[str, list[Entrant]] = {}  # depths share their rounds, so that they can be compared
     for size in sizes:
         entrants = together.setdefault(size.model_dump_json(exclude={"capsule_layers"}), [])
-        entrants += [_entrant(router, path, size, device) for router in routers for path in paths]
+        entrants += each_that_can_run(partial(_entrant, own, path, size, device) for own in routers for path in paths)
     by_size = list(together.values())
     peer_steps = {file.stem: peer_step(file, sizes[0], device) for file in peers}
     bench = Bench(

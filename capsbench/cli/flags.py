@@ -52,12 +52,12 @@ _SWITCHES = {
 UNGROUPED_FLAGS = 25
 OTHER_FLAGS = "Where and how it runs"
 FLAG_GROUPS = {
-    "The experiment": "study router dataset preset seed seeds tune tune_on precision path",
+    "The experiment": "study router dataset preset seed seeds tune tune_on trials precision path",
     "The question": "name question baseline compare margin",
     "The router": "iterations detach zero_logit shared_weights option",
     "The network": "model backbone channels types capsule_layers hidden_types padding stride scale_votes "
     "primary_divisor init decoder",
-    "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss recon_weight",
+    "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss read_out recon_weight",
     "The images": "image_size shift flip jitter crop standardise balance group folds redraw validation test_limit",
     "Slurm": "slurm partition account gpus cpus memory_gb slurm_time parallelism",
 }

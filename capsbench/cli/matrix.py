@@ -15,11 +15,11 @@ from capsbench.console import counted, duration, parse_duration, say, table_line
 from capsbench.errors import UserError
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.results import Results
-from capsbench.records.status import AWAITS_TUNING, STATES, RunState, survey
+from capsbench.records.status import AWAITS_TUNING, STATES, TUNING_FAILED, RunState, survey
 from capsbench.settings.choices import OPTION, Choices, check_choice
 from capsbench.settings.presets import departures, option_departures
 from capsbench.settings.resources import Cluster, Resources, data_folder
-from capsbench.settings.study import MARGIN, Grid, Study, declare, shipped_studies
+from capsbench.settings.study import MARGIN, USUAL_TRIALS, Grid, Study, declare, shipped_studies
 from capsbench.settings.wording import qualified, typed
 from capsbench.stop import Stop
 
@@ -29,10 +29,13 @@ if TYPE_CHECKING:
 StudyName = Annotated[str | None, typer.Argument(help=f"A TOML file, or one of: {', '.join(shipped_studies())}.")]
 Tune = Annotated[
     bool | None,
-    typer.Option("--tune/--no-tune", help="First choose each router's learning rate, on validation images."),
+    typer.Option("--tune/--no-tune", help="First choose each arm's rate, loss and options, on validation images."),
 ]
 TuneOn = Annotated[
-    flags.Texts, typer.Option(metavar="NAME=VALUE", help="Take the rates tuned with this instead, as in dataset=mnist.")
+    flags.Texts, typer.Option(metavar="NAME=VALUE", help="Take what was tuned with this instead, as in dataset=mnist.")
+]
+Trials = Annotated[
+    int | None, typer.Option(help=f"Of each arm's tuning. By default {USUAL_TRIALS}; 0 tunes the rate alone.")
 ]
 Seeds = Annotated[str | None, typer.Option(metavar="COUNT", help="Run seeds 0 to COUNT - 1. --seed names them.")]
 
@@ -68,6 +71,7 @@ def matrix(
     checkpoint_seconds: flags.CheckpointSeconds = 30,
     tune: Tune = None,
     tune_on: TuneOn = None,
+    trials: Trials = None,
     name: Annotated[str | None, typer.Option(help="The study's name. By default its file's, or ad hoc.")] = None,
     question: Annotated[str | None, typer.Option(help="What the study asks, in plain words.")] = None,
     baseline: Annotated[str | None, typer.Option(help="A router, or SETTING=VALUE. By default none.")] = None,
@@ -82,8 +86,8 @@ def matrix(
     study's axis. The same command again skips finished runs and resumes interrupted ones.
     """
     stop = flags.stop_after(time_limit)
-    stated = {"name": name, "question": question, "baseline": baseline}
-    declared = _declared(study, axes, seeds, tune, tune_on, **stated, comparisons=compare or None, margin=margin)
+    stated = {"name": name, "question": question, "baseline": baseline, "comparisons": compare or None}
+    declared = _declared(study, axes, seeds, tune, tune_on, trials, **stated, margin=margin)
     minutes = math.ceil(parse_duration(slurm_time, "--slurm-time") / 60)
     cluster = Cluster(partition, gpus, cpus, memory_gb, minutes, parallelism, account)
     if slurm and (devices or jobs):
@@ -118,14 +122,15 @@ def status(
     json: flags.Json = False,
     tune: Tune = None,
     tune_on: TuneOn = None,
+    trials: Trials = None,
 ) -> None:
     """Show done, running, failed and missing runs.
 
     By default all that were run or planned in the results folder. Given a study or settings, as for
     `matrix`, it shows those cells alone.
     """
-    if study or axes or seeds or tune or tune_on:
-        declared = _declared(study, axes, seeds, tune, tune_on)
+    if study or axes or seeds or tune or tune_on or trials is not None:
+        declared = _declared(study, axes, seeds, tune, tune_on, trials)
 
         from capsbench.studies.running import Runtime, preview
 
@@ -159,16 +164,22 @@ def show_preview(found: "Preview", in_full: bool = True) -> None:
     if left:
         flags.tell(f"The {counted(left, 'run')} left take roughly {duration(seconds)} on {device}.")
     if any(state.detail == AWAITS_TUNING for state in states):
-        flags.tell("Tuning adds a run each time that a router's best rate lies at the edge of those tried.")
+        flags.tell("Each search's later trials depend on its first three, so they are not listed yet.")
 
 
 def _declared(
-    study: str | None, axes: Grid, seeds: str | None, tune: bool | None, tune_on: flags.Texts, **statement: object
+    study: str | None,
+    axes: Grid,
+    seeds: str | None,
+    tune: bool | None,
+    tune_on: flags.Texts,
+    trials: int | None,
+    **statement: object,
 ) -> Study:
     if seeds and "," in seeds:
         raise UserError(f"--seeds is a count. For these seeds, give --seed {seeds}.")
     count = int(seeds) if seeds and seeds.isdecimal() else seeds
-    return declare(study, axes, count, tune, _proxy(tune_on or []), **statement)
+    return declare(study, axes, count, tune, _proxy(tune_on or []), trials, **statement)
 
 
 def _progress(results: Results) -> list[str]:
@@ -210,7 +221,7 @@ def _show(cells: Sequence[RunState], states: Sequence[str]) -> None:
             seed = f"tuning, lr={typed(settings.lr)}" if settings.is_tuning else f"seed {settings.seed}"
             protocol = qualified(settings.preset, changes | ({"lr": None} if settings.is_tuning else {}))
             method = qualified(settings.method, option_departures(settings, settings.options))
-            run_id = "-" if detail == AWAITS_TUNING else settings.run_id
+            run_id = "-" if detail in (AWAITS_TUNING, TUNING_FAILED) else settings.run_id
             groups.setdefault(f"{settings.dataset}, {protocol}", []).append((state, run_id, method, seed, detail))
     for heading, rows in sorted(groups.items()):
         rows.sort(key=lambda row: (STATES.index(row[0]), row[2], len(row[3]), row[3]))

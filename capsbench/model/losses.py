@@ -44,6 +44,17 @@ def cross_entropy(presence: Tensor, labels: Tensor) -> Tensor:
     return -log_shares.gather(1, _indices(presence, labels)).sum(1).mean()
 
 
+def softmax_loss(presence: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy of the softmax of the presences' logits."""
+    return -logit(presence).log_softmax(1).gather(1, _indices(presence, labels)).sum(1).mean()
+
+
+def logit(presence: Tensor) -> Tensor:
+    """Finite at 0 and 1, and not clamped: a network whose presence starts under a clamp never learns."""
+    p = presence.to(torch.promote_types(presence.dtype, torch.float32))
+    return (p + 1e-30).log() - ((1 - p).abs() + 1e-7).log()
+
+
 def reconstruction_loss(reconstruction: Tensor, images: Tensor) -> Tensor:
     return (reconstruction - images).square().sum() / len(images)
 

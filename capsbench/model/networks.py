@@ -12,6 +12,7 @@ from capsbench.console import size
 from capsbench.extensions.loading import PicklesWithSource, load_class
 from capsbench.model.layers import Decoder, Standardise
 from capsbench.model.layers import channels_last as channels_last  # users' networks import it from here
+from capsbench.model.read_out import ReadOut
 from capsbench.routing.registry import check_options, router_class
 from capsbench.routing.router import Capsules, Router, Shape, route_children
 from capsbench.routing.votes import Votes
@@ -40,6 +41,8 @@ class Network(PicklesWithSource, nn.Module):
     input: ClassVar[str] = "images"  # or "capsules", which come as [B, I, K]
     takes: ClassVar[tuple[str, ...]] = ()  # of NETWORK_SETTINGS
     literals = ("input", "takes")
+
+    learned_read_out: ReadOut  # unless the run's is fixed
 
     def __init__(self, settings: Settings, task: Task) -> None:
         super().__init__()
@@ -106,9 +109,12 @@ def network_class(settings: Settings) -> type[Network]:
 def build_network(settings: Settings, task: Task) -> Network:
     with seeded(settings, "network"):
         network = network_class(settings)(settings, task)
+    if settings.read_out == "learned":
+        network.learned_read_out = ReadOut(task.classes)
+        network.learned_read_out.follow(network)
     if isinstance(network, RoutedNetwork) and settings.scale_votes and settings.takes("scale_votes"):
-        # Couplings start at 1 / classes. With this, a pose starts as long, and grows as fast, as with ten classes.
-        network.router.vote_scale = task.classes / 10
+        scale = type(network.router).scale_for if settings.read_out == "learned" else Router.scale_for
+        scale(network.router, task.classes / 10)
     if settings.path == "tuned":
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d):  # and no other module: W has four axes too

@@ -43,6 +43,11 @@ class Measurement(Stored):
     first_step_seconds: float | None = None
     execution: Execution = Execution()
 
+    @property
+    def method(self) -> str:
+        """The router, without its options."""
+        return self.router.partition(" (")[0]
+
 
 class PassMeasurement(Stored):
     sizes: tuple[int, ...]  # B, I, K, J, D

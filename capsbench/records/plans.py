@@ -11,7 +11,7 @@ from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.folders import read_documents
 from capsbench.records.identity import RunIndex
 from capsbench.records.schema import Document
-from capsbench.records.tuning import search
+from capsbench.records.tuning import Alternative, Search, Trial, search
 from capsbench.settings.definition import Option, Settings, digest
 from capsbench.settings.presets import departures
 from capsbench.settings.study import Study
@@ -24,12 +24,18 @@ class Row(Stored):
     settings: Settings
     router_options: dict[str, Option]
     seeds: list[int]
-    tuned_on: Settings | None = None  # the search on these settings gives the row its learning rate
+    tuned_on: Settings | None = None  # the search on these settings chooses for the row
+    trials: int = 0  # of that search; 0 for as many as its rate needs
+    alternatives: list[Alternative] = []  # that it tries beside rates
     is_published: bool = False  # its runs ship with capsbench, and are not trained again
     study: str | None = None  # format 2 kept only a study's name, and kept it here
 
-    def runs(self, rate: float | None = None) -> list[Settings]:
-        return [self.settings.model_copy(update={"seed": seed, "lr": rate or self.settings.lr}) for seed in self.seeds]
+    def search(self, index: RunIndex) -> Search | None:
+        return search(self.tuned_on, index, self.trials, self.alternatives) if self.tuned_on else None
+
+    def runs(self, chosen: Trial | None = None) -> list[Settings]:
+        settings = chosen.applied(self.settings) if chosen else self.settings
+        return [settings.model_copy(update={"seed": seed}) for seed in self.seeds]
 
 
 class Plan(Document):
@@ -50,8 +56,8 @@ class Plan(Document):
     def design(self) -> str:
         """Plans of one design are one study. They differ only in data sets and seeds, or in the question's words."""
         arms = {
-            repr((s.method, s.preset, s.protocol_version, departures(s), sorted(s.options.items()), not tuned_on))
-            for s, tuned_on in ((row.settings, row.tuned_on) for row in self.rows)
+            repr((s.method, s.preset, s.protocol_version, departures(s), sorted(s.options.items()), tuning))
+            for s, tuning in ((row.settings, row.tuned_on and row.trials) for row in self.rows)
         }
         return digest([self.name, self.study and self.study.model_dump(exclude={"question"}), sorted(arms)])
 
@@ -64,19 +70,21 @@ class PlannedRuns(NamedTuple):
     """Each run once. Seeds go outermost, so that a study cut short is still a whole table."""
 
     tuning: list[Settings]  # of its searches so far
-    seeds: list[Settings]  # those that need no tuning, or have their rate
-    waiting: list[Settings]  # for a rate
+    seeds: list[Settings]  # those that need no tuning, or have had it
+    waiting: list[Settings]  # for their search
+    abandoned: list[Settings]  # since no trial of their search learned
 
 
 def planned_runs(rows: Iterable[Row], index: RunIndex, with_published: bool = False) -> PlannedRuns:
-    planned = PlannedRuns([], [], [])
+    planned = PlannedRuns([], [], [], [])
     for row in (row for row in rows if with_published or not row.is_published):
-        if row.tuned_on is None:
+        if not (found := row.search(index)):
             planned.seeds.extend(row.runs())
             continue
-        found = search(row.tuned_on, index)
         planned.tuning.extend(found.runs())
-        (planned.seeds if found.rate else planned.waiting).extend(row.runs(found.rate))
+        for run in row.runs(found.chosen):
+            is_abandoned = found.has_failed and not index.find(run)
+            (planned.abandoned if is_abandoned else planned.seeds if found.chosen else planned.waiting).append(run)
     distinct = ({index.identity(run): index.adopt(run) for run in runs}.values() for runs in planned)
     return PlannedRuns(*(sorted(runs, key=lambda run: run.seed) for runs in distinct))
 

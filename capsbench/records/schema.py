@@ -14,7 +14,7 @@ from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Sett
 from capsbench.settings.wording import title
 from capsbench.training.progress import Fraction, Progress, Stored
 
-FORMAT_VERSION = 3  # earlier formats differ only in lacking fields, whose defaults say what they meant
+FORMAT_VERSION = 4
 UNEVEN = 1.5  # the largest class over the smallest
 COLLAPSED_SHARE = 0.99  # of the test images, given one class
 FAILED_CAPSULES = 0.5  # of a layer's
@@ -32,6 +32,8 @@ class Metrics(Stored):
     balanced_accuracy: Fraction | None = None  # the mean over the classes
     commonest_prediction: Fraction | None = None  # the share of the test images that got it
     validation_accuracy: Fraction | None = None
+    validation_balanced_accuracy: Fraction | None = None
+    validation_commonest_prediction: Fraction | None = None
     familiar_accuracy: Fraction | None = None
     reconstruction_mse: float | None = None
     train_images_per_second: float
@@ -121,6 +123,7 @@ class Record(Document, Progress):
     environment: Environment | None = None
     execution: Execution = Execution()
     metrics: Metrics | None = None
+    right: str | None = None  # a bit for each test image, packed and in base64: whether it was classified rightly
     evidence: Evidence | None = None
     weights_sha256: str | None = None
     probes: list[ProbeResult] = Field([], exclude=True)  # they are stored beside it, which leaves it as it was
@@ -133,6 +136,10 @@ class Record(Document, Progress):
     @property
     def has_learned(self) -> bool:
         return self.status == "done" and COLLAPSED not in self.warnings
+
+    def is_collapse(self, commonest_prediction: float | None) -> bool:
+        share, counts = commonest_prediction or 0, self.data.test_counts if self.data else []
+        return share == 1 or (share >= COLLAPSED_SHARE and max(counts) < COLLAPSED_SHARE * sum(counts))
 
     @property
     def title(self) -> str:
@@ -151,8 +158,7 @@ class Record(Document, Progress):
     def warnings(self) -> dict[str, str]:
         """What makes its accuracy less than it seems: a mark for tables, and a sentence."""
         found, metrics, data = {}, self.metrics, self.data
-        share, counts = (metrics.commonest_prediction or 0, data.test_counts) if metrics and data else (0, [])
-        if share == 1 or (share >= COLLAPSED_SHARE and max(counts) < COLLAPSED_SHARE * sum(counts)):
+        if metrics and self.is_collapse(share := metrics.commonest_prediction or 0):
             which = "every test image" if share == 1 else f"{share:.1%} of the test images"
             found[COLLAPSED] = f"The model has collapsed: it predicts one class for {which}. {self._remedy}"
         for number, layer in enumerate(self.evidence.layers if self.evidence else [], 1):

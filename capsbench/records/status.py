@@ -12,6 +12,7 @@ from capsbench.settings.definition import Settings
 
 STATES = ("done", "running", "interrupted", "failed", "diverged", "missing")
 AWAITS_TUNING = "awaits tuning"
+TUNING_FAILED = "Its tuning failed: every trial diverged or predicted one class."
 
 
 class RunState(NamedTuple):
@@ -29,6 +30,7 @@ def survey(results: Results, rows: Sequence[Row] | None = None) -> list[RunState
     states = [RunState(record.settings, *state_of(results.folders[record.run_id], record)) for record in records]
     had = {ABSENT + record.settings.dataset for record in results.records if rows is None}  # it was had later
     states += [RunState(run, "missing") for run in named if not index.find(run) and run.data_hash not in had]
+    states += [RunState(run, "failed", TUNING_FAILED) for run in planned.abandoned]
     return states + [RunState(run, "missing", AWAITS_TUNING) for run in planned.waiting if run.data_hash not in had]
 
 

@@ -58,7 +58,7 @@ def accuracy_table(study: JudgedStudy, best: Collection[Arm]) -> Table:
 def protocol_note(arms: Sequence[Arm]) -> str:
     tuning, rates, notes = arms[0].tuning, {arm.settings.lr for arm in arms}, []
     if tuning and tuning.is_search:
-        notes.append("Each router's learning rate was chosen in the same way, by validation accuracy alone.")
+        notes.append("Each was tuned in the same way, on validation images alone.")
         notes += _proxy_notes(arms)
     elif tuning:
         notes.append(f"{tuning.setting} was chosen for each data set and router, by validation accuracy alone.")

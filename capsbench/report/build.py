@@ -9,7 +9,7 @@ from capsbench.records.results import Results
 from capsbench.report import accuracy, claims, evidence, speed, tuning, verdicts
 from capsbench.report.answers import Answer, answer, answer_on_attacks, findings, supported
 from capsbench.report.bench import bench_tables
-from capsbench.report.leaderboard import leaderboard_table
+from capsbench.report.leaderboard import leaderboard_tables
 from capsbench.report.methods import methods
 from capsbench.report.probes import probe_table
 from capsbench.report.table import METHODS, SECTIONS, Entry, Table, slug
@@ -78,7 +78,8 @@ def build_report(
             name = distinct_name(stem, study, {other.name for other in tables})
             title = f"{table.title}: {study.title}"
             tables.append(replace(table, name=name, title=title, study=study, columns=_columns(table, study)))
-    tables += [tuning.tuning_table(protocol, tried, results.index) for protocol, tried in searches.items()]
+    by_run = tuning.searches_by_run(results)
+    tables += [tuning.tuning_table(protocol, tried, results.index, by_run) for protocol, tried in searches.items()]
     tables += [table for n, bench in enumerate(results.benches, 1) for table in bench_tables(bench, f"bench-{n}")]
     tables += [claims.conclusions_table(studies), claims.claims_table(arms, results.predictions)]
     tables = [table for table in (*tables, _not_run_table(studies)) if not table.is_blank]
@@ -133,12 +134,12 @@ def _study_tables(
     for probes in probe_groups(arms) if is_probed_first(study, studies) else ():
         name = slug(f"probe verdicts {probes.name} {probes.images}")
         title = f"Verdicts under {probes.name}"
-        under = verdicts.probe_verdict_table(compare_under(probes, study), study.statement.margin, name, title)
+        under = verdicts.probe_verdict_table(compare_under(probes, study), study.statement.margin_text, name, title)
         tables += [probe_table(probes, arms), under]
     yield from ((table, f"{table.name}-{slug(study.protocol)}") for table in tables if not table.is_blank)
 
     tables = [accuracy.ablation_table(*found) for found in accuracy.ablations(arms).items()]
-    tables += [leaderboard_table(study, benches)] if study.is_ranked else []
+    tables += leaderboard_tables(study, benches) if study.is_ranked else []
     if has_new_arms(study, studies):
         tables += [accuracy.affine_table(arms), accuracy.reconstruction_table(arms), *speed.cost_tables(arms, benches)]
         tables += [evidence.routing_table(arms), evidence.layers_table(arms), evidence.shuffle_table(arms)]

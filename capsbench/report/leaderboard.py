@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from statistics import fmean, median
@@ -12,12 +13,24 @@ from capsbench.records.bench import Bench
 from capsbench.report.accuracy import accuracy, protocol_note
 from capsbench.report.evidence import evidence_of
 from capsbench.report.speed import by_coverage, step_time_ratio
-from capsbench.report.table import BLANK, Entry, Table, signed
+from capsbench.report.table import BLANK, Entry, Table, signed, slug
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.statistics import BETTER, LEAST_PAIRS, WORSE
 from capsbench.verdicts.studies import JudgedStudy
 
 MARKS = {BETTER: "†", WORSE: "‡"}
+BOARDS = {"images": "single images", "capsules": "scenes"}  # by what the data holds. No rank spans both.
+
+
+def boards(study: JudgedStudy) -> dict[str, JudgedStudy]:
+    """The study as it is on each kind of data. With only one kind, that has no name."""
+    kinds = group(study.arms, lambda arm: BOARDS[arm.settings.input])
+    return {
+        kind * (len(kinds) > 1): replace(
+            study, arms=arms, standings=[s for s in study.standings if s.ranked[0] in arms]
+        )
+        for kind, arms in kinds.items()
+    }
 
 
 def ranks(study: JudgedStudy) -> dict[str, int]:
@@ -30,13 +43,17 @@ def ranks(study: JudgedStudy) -> dict[str, int]:
 
 
 def placing(study: JudgedStudy) -> str:
-    """An entrant's rank, as a sentence."""
+    """An entrant's rank on each board, in sentences."""
+    return " ".join(_placing(board, f" on {kind}" if kind else "") for kind, board in boards(study).items())
+
+
+def _placing(study: JudgedStudy, where: str) -> str:
     overall, name = ranks(study), study.statement.entrant
     if not (own := [arm.label for arm in study.arms if arm.settings.router == name and arm.label in overall]):
-        return f"{name} has no rank until it has {LEAST_PAIRS} seeds on each data set."
+        return f"{name} has no rank{where} until it has {LEAST_PAIRS} seeds on each data set."
     best = min(own, key=overall.__getitem__)
     tied = listed([other for other, rank in overall.items() if rank == overall[best] and other != best])
-    return f"{best} ranks {overall[best]} of {len(overall)}{f', tied with {tied}' if tied else ''}."
+    return f"{best} ranks {overall[best]} of {len(overall)}{where}{f', tied with {tied}' if tied else ''}."
 
 
 def relative_times(study: JudgedStudy, benches: Sequence[Bench]) -> dict[Arm, float]:
@@ -52,7 +69,11 @@ def relative_times(study: JudgedStudy, benches: Sequence[Bench]) -> dict[Arm, fl
     }
 
 
-def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:
+def leaderboard_tables(study: JudgedStudy, benches: Sequence[Bench]) -> list[Table]:
+    return [_board_table(board, kind, benches) for kind, board in boards(study).items()]
+
+
+def _board_table(study: JudgedStudy, kind: str, benches: Sequence[Bench]) -> Table:
     overall, routers = ranks(study), group(study.arms, lambda arm: arm.label)
     waiting = [name for name, own in routers.items() if not any(arm.runs for arm in own)]
     places = {arm: _place(rank, own.ranks.values()) for own in study.standings for arm, rank in own.ranks.items()}
@@ -87,7 +108,8 @@ def leaderboard_table(study: JudgedStudy, benches: Sequence[Bench]) -> Table:
     columns = ["Rank", "Router", *datasets, "Step time", "Parameters", "Forced uniform"]
     version = f", version {study.statement.version}" if study.statement.version else ""
     provisional = f" (provisional, since only {study.progress})" if study.progress else ""
-    return Table("leaderboard", f"Leaderboard{version}{provisional}", columns, rows, 2, notes)
+    title = f"Leaderboard{f' for {kind}' if kind else ''}{version}{provisional}"
+    return Table(slug(f"leaderboard {kind}"), title, columns, rows, 2, notes)
 
 
 def citations(names: Iterable[str]) -> dict[str, str]:

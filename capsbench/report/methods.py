@@ -6,7 +6,7 @@ from capsbench.console import counted, listed
 from capsbench.records.tuning import RATIO
 from capsbench.report.verdicts import FOLDS_NOTE
 from capsbench.settings.definition import CHOICES, DECAY, DECAY_STEPS, WARM_UP
-from capsbench.settings.wording import assignments, typed
+from capsbench.settings.wording import assignments, qualified, typed
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -32,7 +32,7 @@ def methods(study: JudgedStudy) -> list[str]:
         "step was scored, so the test set chose nothing.",
         "Differences in test accuracy were paired by seed and judged by two-sided t-tests at the 5% level, with Holm's "
         "correction over the comparisons on each data set. Two were called equivalent if two one-sided tests, "
-        f"corrected alike, placed their difference within {study.statement.margin:g} points.",
+        f"corrected alike, placed their difference within {study.statement.margin_text}.",
         *([FOLDS_NOTE] if any(arm.settings.folds for arm in arms) else []),
         _environment(arms),
     ]
@@ -65,7 +65,8 @@ def _data(arm: Arm) -> str:
     counts = f"{data.train_images:,} training and {data.test_images or data.independent_test_images or 0:,} test"
     if settings.input == "capsules":
         classes = f"{data.objects} of {len(data.classes)} classes"
-        return f"there were {counts} scenes of {data.image[1]} capsules, each with {classes}"
+        worlds = ", in a world that each seed drew for itself" if settings.redraw else ""
+        return f"there were {counts} scenes of {data.image[1]} capsules, each with {classes}{worlds}"
     changes = {
         f"cropped to {settings.crop} px": settings.crop,
         f"shifted by up to {settings.shift} px": settings.shift,
@@ -82,6 +83,8 @@ def _data(arm: Arm) -> str:
 def _training(arm: Arm) -> str:
     settings, optimiser = arm.settings, arm.value_of("optimiser")
     loss = f"the {arm.value_of('loss')} loss"
+    loss += ", unless tuning chose another," if arm.tuning and "loss" in arm.tuning.tuned else ""
+    loss += " through a learned read-out" if settings.read_out == "learned" else ""
     loss += (
         f" plus {typed(settings.recon_weight)} times a decoder's summed squared error" if settings.has_decoder else ""
     )
@@ -101,10 +104,17 @@ def _tuning(arms: Sequence[Arm]) -> str:
     if not tunings[0].is_search:
         return f"For each router, {tunings[0].setting} was chosen by its mean validation accuracy."
     proxies = _distinct(assignments(tuning.proxy) for tuning in tunings if tuning.proxy)
-    return (
-        "Each one's peak learning rate was chosen by validation accuracy, on a seed that was kept for that, from three "
-        f"rates a factor of {RATIO} apart and from more while the best lay at an edge."
-    ) + (f" Some searches ran with {proxies}." if proxies else "")
+    rates = f"three peak learning rates a factor of {RATIO} apart"
+    how = f"from {rates}, and from more while the best lay at an edge"
+    if tunings[0].trials:
+        how = (
+            f"in {_distinct(str(tuning.trials) for tuning in tunings)} trials: {rates}, then each other loss and "
+            "option that it allows at the best point so far, and then the rates nearest to the best"
+        )
+    within = " within each fold" if arms[0].settings.folds and not tunings[0].is_across_folds else ""
+    return f"Each was tuned{within} on validation images, at a seed that was kept for that, {how}." + (
+        f" Some searches ran with {proxies}." if proxies else ""
+    )
 
 
 def _environment(arms: Sequence[Arm]) -> str:
@@ -124,7 +134,7 @@ def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
     sentences = ["In full.", *_on_each(plainest, settings)]
     for label, own in group(arms, lambda arm: arm.label).items():
         start = {"weight_std": "calibrated"} if own[0].settings.capsule_layers > 1 else {}
-        chosen = [f"{a.tuning.setting}={typed(a.value_of(a.tuning.setting))} on {a.dataset}" for a in own if a.tuning]
+        chosen = [f"{_chosen(arm)} on {arm.dataset}" for arm in own if arm.tuning]
         if facts := ", ".join(filter(None, [assignments(own[0].options | start), *chosen])):
             sentences.append(f"For {label}: {facts}.")
     records = [record for arm in arms for record in arm.done]
@@ -136,6 +146,11 @@ def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
         "Kernels": (name for record in records for name in record.execution.kernels or ["torch"]),
     }
     return " ".join([*sentences, *(f"{name}: {'; '.join(sorted(set(own)))}." for name, own in sources.items())])
+
+
+def _chosen(arm: Arm) -> str:
+    assert arm.tuning
+    return qualified(assignments({arm.tuning.setting: arm.value_of(arm.tuning.setting)}), arm.tuning.chosen)
 
 
 def _distinct(texts: Iterable[str]) -> str:

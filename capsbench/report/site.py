@@ -90,10 +90,7 @@ def _study_part(study: JudgedStudy, report: Report, pictures: Sequence[Picture])
     charts = [picture for picture in pictures if picture.study is study and picture.is_chart]
     if not tables and study.status == EXPLORATORY:
         return None
-    first = sorted(
-        (t for t in tables if t.section in ("leaderboard", "accuracy")),
-        key=lambda t: not study.is_ranked or t.section != "leaderboard",
-    )[:1]
+    first = [t for t in tables if t.section == "leaderboard"] or [t for t in tables if t.section == "accuracy"][:1]
     top = Block("", first or tables[:1], charts[:1])
     folds = {title: Block(title) for title in FOLDS}
     for title, sections in FOLDS.items():

@@ -14,7 +14,8 @@ from capsbench.settings.wording import qualified
 from capsbench.verdicts.arms import Arm, metrics_of
 
 # Settings that a benchmark either matches, or that leave the time of a step as it is.
-BENCHMARKED = {"preset", "batch_size", "capsule_layers", "chosen", "lr", "epochs", "max_steps", "test_limit", "redraw"}
+BENCHMARKED = {"preset", "batch_size", "capsule_layers", "chosen", "lr", "epochs", "max_steps", "test_limit"}
+BENCHMARKED |= {"redraw", "read_out"}
 
 
 def machine(record: Record) -> str:

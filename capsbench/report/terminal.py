@@ -59,7 +59,7 @@ def _study_lines(study: JudgedStudy, report: Report) -> list[str]:
         lines += ["", *wrapped(lead, "", "    "), *(line for text in sentences for line in wrapped(text, "  ", "    "))]
     if any(comparison.verdict for comparison in study.comparisons):
         unplanned = STATUS_NOTES[study.status] if study.status == "other baseline" else ""
-        lines += wrapped(f"The margin is {study.statement.margin:g} points. {unplanned}")
+        lines += wrapped(f"The margin is {study.statement.margin_text}. {unplanned}")
     return lines
 
 

@@ -30,7 +30,7 @@ STATUS_NOTES = {
 def verdict_table(study: JudgedStudy) -> Table:
     rows = [[*_row(comparison), *_power(comparison)] for comparison in study.comparisons]
     notes = [
-        f"{STATUS_NOTES[study.status]} {_method_note(study.comparisons, study.statement.margin)} "
+        f"{STATUS_NOTES[study.status]} {_method_note(study.comparisons, study.statement.margin_text)} "
         "To decide: about how many seeds would settle an undecided one. Detectable: the true difference that these "
         "seeds would find 80% of the time. Test set: the 95% sampling error of one accuracy on so many test images.",
         protocol_note(study.arms),
@@ -44,12 +44,12 @@ def ranking_table(study: JudgedStudy) -> Table:
     made = {frozenset(comparison[:2]) for comparison in study.comparisons}
     pairs = (pair for standing in study.standings for pair in standing.pairs)
     others = [pair for pair in pairs if frozenset(pair[:2]) not in made and {*pair[:2]} <= {*study.arms}]
-    method = _method_note(others, study.statement.margin)
+    method = _method_note(others, study.statement.margin_text)
     note = f"These name a leader or a tie. All pairs count in the correction. {method}"
     return Table("ranking", "Router against router", COLUMNS, list(map(_row, others)), 3, [note])
 
 
-def probe_verdict_table(comparisons: Sequence[Comparison], margin: float, name: str, title: str) -> Table:
+def probe_verdict_table(comparisons: Sequence[Comparison], margin: str, name: str, title: str) -> Table:
     rows = [[*row[:3], Entry(typed(c.strength)), *row[3:]] for c in comparisons if c.verdict for row in [_row(c)]]
     note = f"All strengths count in the correction. {_method_note(comparisons, margin)}"
     return Table(name, title, [*COLUMNS[:3], "Strength", *COLUMNS[3:]], rows, 4, [note])
@@ -80,7 +80,7 @@ def _power(comparison: Comparison) -> list[Entry]:
     return [needed, Entry(f"{100 * verdict.detectable:.2f}", 100 * verdict.detectable), Entry(f"±{noise:.2f}", noise)]
 
 
-def _method_note(comparisons: Sequence[Comparison], margin: float) -> str:
+def _method_note(comparisons: Sequence[Comparison], margin: str) -> str:
     sizes = dict.fromkeys(
         (comparison.family, comparison.arm.dataset) for comparison in comparisons if comparison.verdict
     )
@@ -89,7 +89,7 @@ def _method_note(comparisons: Sequence[Comparison], margin: float) -> str:
     marks = {mark for comparison in comparisons for mark in comparison.marks}
     notes = [
         f"Differences are in points of accuracy{f', balanced over the classes on {uneven}' if uneven else ''}, paired "
-        f"by seed. Equivalent and negligible: shown to lie within the margin of {margin:g} points. The intervals are "
+        f"by seed. Equivalent and negligible: shown to lie within the margin of {margin}. The intervals are "
         "uncorrected.",
         *([f"Holm's correction ran over this many comparisons: {'; '.join(families)}."] if families else []),
         *([FOLDS_NOTE] if any(comparison.arm.settings.folds for comparison in comparisons) else []),

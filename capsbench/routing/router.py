@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import ClassVar, Literal, NamedTuple, cast
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveFloat
@@ -86,9 +86,12 @@ class Router(PicklesWithSource, nn.Module):
         shared_weights: bool = False  # one W for each type of child, whatever its position
         zero_logit: bool = False  # an extra logit in the softmax, for "none of these parents"
 
-    needs_grid: ClassVar[bool] = False  # True if it cannot route children that lie on none
+    recipe: ClassVar[dict[str, Any]] = {}  # options that runs start from, in place of the defaults above
+    tunable: ClassVar[dict[str, list[Any]]] = {}  # options or "loss", and the values that tuning may try
+    needs_grid: ClassVar[bool] = False  # True if it cannot run on children that lie on none
     capturable: ClassVar[bool] = True  # False if Python state or branches on values steer `route`
     normalised_over: ClassVar[Literal["parents", "children"] | None] = "parents"  # where its couplings sum to 1
+    literals = ("recipe",)
 
     training_progress: Tensor  # a scalar that rises from 0 to 1 during training, and is 1 outside it
     vote_scale = 1.0
@@ -98,8 +101,6 @@ class Router(PicklesWithSource, nn.Module):
         super().__init__()
         if min(shape) < 1 or shape.children % shape.types:
             raise UserError(f"Sizes must be positive, and children a multiple of types: {shape}.")
-        if self.needs_grid and shape.grid is None:
-            raise UserError(f"The router {type(self).__name__} needs children on a grid, and these lie on none.")
         self.shape, self.options = shape, options
         self.votes_type: type[Votes] = FusedVotes
         rows = shape.types if options.shared_weights else shape.children
@@ -120,6 +121,10 @@ class Router(PicklesWithSource, nn.Module):
         if self._extras is not None:
             number = value.detach() if isinstance(value, Tensor) else torch.full_like(self.training_progress, value)
             self._extras.metrics.append((name, number.float().mean()))
+
+    def scale_for(self, tens: float) -> None:
+        """Adapts it to `10 * tens` classes. Couplings start at 1 / classes, so a sum of votes needs longer ones."""
+        self.vote_scale = tens
 
     def join_stack(self, is_last: bool) -> None:
         """Called once it is built, if it is one of several routed layers."""

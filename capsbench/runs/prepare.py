@@ -62,7 +62,8 @@ def identified(settings: Settings, data_dir: Path, results_dir: Path) -> Setting
 def _splits(dataset: Dataset, settings: Settings) -> Splits:
     how = settings.validation, settings.crop, settings.test_limit
     if not settings.redraw:
-        return split(fold_of(dataset, settings.folds, settings.seed) if settings.folds else dataset, *how)
+        seed = settings.seed if settings.fold is None else settings.fold
+        return split(fold_of(dataset, settings.folds, seed) if settings.folds else dataset, *how)
     if not dataset.world:
         raise UserError(f"redraw does not apply: {settings.dataset} cannot generate other data for each seed.")
     if settings.folds:

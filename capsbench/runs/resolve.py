@@ -1,10 +1,12 @@
 """A run's settings, from a user's choices or from a record. They lack only the hash of the data."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from capsbench.console import say
 from capsbench.data.arrays import is_capsules_file
 from capsbench.errors import UserError, invalid
 from capsbench.extensions.finding import TORCHVISION, Extension, builtin, find, noun
@@ -18,9 +20,10 @@ from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices, router_options
 from capsbench.settings.definition import EXTENSIBLE, Settings
 from capsbench.settings.names import FoundData, find_dataset
-from capsbench.settings.presets import ONLY_IF_TAKEN, preset_values
+from capsbench.settings.presets import ONLY_IF_TAKEN, preset_values, recipe_of
 from capsbench.training.optimiser import Optimiser
 
+T = TypeVar("T")
 IMAGE_SETTINGS = ("image_size", "stride", "shift", "flip", "jitter", "crop")
 # Each kind's base class, and the settings that mean something only if the one chosen takes them.
 PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -29,6 +32,25 @@ PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "optimiser": (Optimiser, ("weight_decay", "momentum")),
     "loss": (Loss, ()),
 }
+
+
+class CannotRun(UserError):
+    """A router or a network cannot run on a data set. A study leaves that cell out."""
+
+
+def each_that_can_run(cells: Iterable[Callable[[], T]]) -> list[T]:
+    """Says why the others are left out, and refuses if that is all of them."""
+    found, reasons = [], dict[str, None]()
+    for cell in cells:
+        try:
+            found.append(cell())
+        except CannotRun as error:
+            reasons[str(error)] = None
+    if not found:
+        raise UserError(next(iter(reasons)))
+    for reason in reasons:
+        say(f"{reason} It has no score there.")
+    return found
 
 
 def resolve(choices: Choices, bf16: bool = False) -> Settings:
@@ -47,7 +69,7 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
     preset: Choices = preset_values(preset_name, data.extension, holds) | {"input": holds}
     extensions, defaults, reasons = _parts(preset | choices)
     if (takes := extensions[0].declared("input", "images")) != holds:
-        raise UserError(f"The {extensions[0].title} takes {takes}, and {data.name} holds {holds}.")
+        raise CannotRun(f"The {extensions[0].title} takes {takes}, and {data.name} holds {holds}.")
     if holds == "capsules":
         reasons |= dict.fromkeys(IMAGE_SETTINGS, f"{data.name} holds capsules")
     if (preset | choices)["recon_weight"] == 0:
@@ -83,6 +105,8 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
         raise UserError("The plain path is float32. For bf16, use the tuned path.")
     if "router" not in reasons:
         extensions.append(router := find("router", values["router"]))
+        if holds == "capsules" and router_class(router).needs_grid:
+            raise CannotRun(f"The {router.title} needs children on a grid, and those of {data.name} lie on none.")
         options = router_options({name: value for name, value in choices.items() if name not in idle})
         values["options"], lacking = _options(router, values, options)
         idle |= lacking
@@ -145,12 +169,14 @@ def _parts(values: Choices) -> tuple[list[Extension], Choices, dict[str, str]]:
 
 def _options(router: Extension, values: Choices, chosen: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     kind = router_class(router)
-    known = kind.Options.model_fields
+    known, recipe = kind.Options.model_fields, recipe_of(router, values["preset"])
     if lacked := sorted(values["options"].keys() - known):
         raise UserError(
             f"The {values['preset']} preset is not defined for the {router.title}: it needs the option "
             f"{lacked[0]}, which belongs to dynamic routing and its one-pass form. Use --preset standard."
         )
+    if others := sorted((kind.tunable.keys() - {"loss"} | recipe.keys()) - known.keys()):
+        raise UserError(f"The {router.title} names {others[0]!r} in `tunable` or `recipe`, but has no such option.")
     lacking = {OPTION + option: text for option, text in lacking_options(router.name, kind, chosen).items()}
-    options = values["options"] | {option: value for option, value in chosen.items() if option in known}
+    options = recipe | {option: value for option, value in chosen.items() if option in known}
     return check_options(router.name, kind, options).model_dump(mode="json", exclude_defaults=True), lacking

@@ -1,5 +1,6 @@
 """One run, from its settings to its record: once, under a lock, and from its checkpoint if it has one."""
 
+import base64
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
 import torch
 from filelock import Timeout
 from PIL import Image
@@ -37,7 +39,7 @@ from capsbench.runs.tensors import load_checkpoint, save_checkpoint, save_tensor
 from capsbench.settings.definition import Settings
 from capsbench.stop import Stop, Stopped
 from capsbench.training.device import configured, find_device
-from capsbench.training.evaluation import Evaluator, is_right, predicted
+from capsbench.training.evaluation import Evaluator
 from capsbench.training.loop import NotFinite, Training, task_of
 from capsbench.training.memory import explaining_memory
 
@@ -239,15 +241,14 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
     test = evaluator.score(splits.test, reconstruct=True)
     if not (test.presence.isfinite().all() and math.isfinite(test.reconstruction_mse or 0)):
         raise NotFinite("The trained network's outputs are not finite.")
-    guesses = predicted(test.presence, test.labels.shape[1])
-    classes = len(splits.dataset.classes)
-    counts = test.labels.flatten().bincount(minlength=classes)
-    found = test.labels[is_right(test.presence, test.labels)].flatten().bincount(minlength=classes)
+    validation = evaluator.score(splits.validation) if splits.validation else None
     metrics = Metrics(
         test_accuracy=test.accuracy,
-        balanced_accuracy=(found.double() / counts)[counts > 0].mean().item(),
-        commonest_prediction=int(guesses[:, 0].bincount().max()) / len(guesses),
+        balanced_accuracy=test.balanced_accuracy,
+        commonest_prediction=test.commonest_prediction,
         validation_accuracy=record.history[-1].validation_accuracy,
+        validation_balanced_accuracy=validation.balanced_accuracy if validation else None,
+        validation_commonest_prediction=validation.commonest_prediction if validation else None,
         familiar_accuracy=evaluator.score(splits.familiar).accuracy if splits.dataset.unfamiliar else None,
         reconstruction_mse=test.reconstruction_mse,
         train_images_per_second=record.step * training.schedule.batch / record.train_seconds,
@@ -259,15 +260,16 @@ def _score(training: Training, record: Record, folder: RunFolder, peak_memory: i
     record.evidence = gather_evidence(evaluator, splits.familiar)  # first: a stop here must leave no metrics
     record.metrics = metrics
     if truth := splits.dataset.truth:
-        record.evidence.assignment = score_assignment(evaluator, splits.test, truth, classes)
+        record.evidence.assignment = score_assignment(evaluator, splits.test, truth, len(test.counts))
     assert record.data
-    record.data.test_images, record.data.test_counts = len(test.labels), counts.tolist()
+    record.data.test_images, record.data.test_counts = len(test.labels), test.counts.tolist()
     # Distorted or overlapped copies of one digit are not independent trials.
     record.data.independent_test_images = min(len(test.labels), len(splits.dataset.test.labels))
 
     record.weights_sha256 = save_tensors(folder.weights, training.network.state_dict())
-    save_tensors(folder.predictions, {"label": test.labels, "prediction": guesses, "presence": test.presence})
+    save_tensors(folder.predictions, {"label": test.labels, "prediction": test.guesses, "presence": test.presence})
     if not record.settings.is_tuning:
+        record.right = base64.b64encode(np.packbits(test.right.numpy()).tobytes()).decode()
         store_couplings(folder, record, evaluator, splits)
     images, drawn = evaluator.reconstruct(splits.test.sample(12))
     if drawn is not None:

@@ -11,7 +11,7 @@ from capsbench.extensions.fingerprint import fingerprint
 
 # Raise this when a change to the code changes what the same settings compute.
 PROTOCOL_VERSION = 1
-TUNING_SEED = 1_000_003  # kept for choosing learning rates; no table of test accuracy shows it
+TUNING_SEED = 1_000_003  # kept for tuning; no table of test accuracy shows it
 LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group"}  # they shape no number but by the data
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
 POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
@@ -54,6 +54,9 @@ class Settings(BaseModel):
     momentum: float = Field(0.9, ge=0, lt=1, description="For sgd.")
     schedule: Literal["cosine", "exponential"] = Field("cosine", description="How the learning rate falls.")
     loss: str = Field("margin", description="A classification loss's name, or its .py file.")
+    read_out: Literal["fixed", "learned"] = Field(
+        "fixed", description="Presence as the network gives it, or with a learned steepness and level."
+    )
     recon_weight: float = Field(0.0005, ge=0, description="Weight of the reconstruction loss; 0: no decoder.")
     decoder: Literal["masked", "unmasked"] = Field("masked", description="Decode one class's pose, or all.")
     precision: Literal["float32", "bf16"] = Field(
@@ -98,6 +101,7 @@ class Settings(BaseModel):
     router_path: str | None = None
     sources: dict[str, str] = {}  # the same for the other kinds of extension
     paths: dict[str, str] = {}
+    fold: int | None = None  # for a trial of the tuning: the seed whose fold it has
     input: Literal["images", "capsules"] = "images"  # what the data set holds
     data_hash: str = ""
     data_path: str | None = None

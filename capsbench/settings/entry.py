@@ -20,19 +20,18 @@ def entry(router: str, options: Grid, datasets: Sequence[str] = ()) -> Study:
     if study is None:
         known = "; or ".join(", ".join(datasets_of(suite)) for suite in suites)
         raise UserError(f"No published study has runs on {' and '.join(wanted)}. Choose from: {known}.")
-    rivals = [rival for rival in study.grids[0]["router"] if options or rival != find("router", router).label]
     kept = _within_reach(router, wanted or datasets_of(study))
     grids = [grid | {"dataset": own} for grid in study.grids if (own := [d for d in grid["dataset"] if d in kept])]
+    rows = dict.fromkeys(name for grid in grids for name in (*grid["router"], *grid.get("model", [])[1:]))
+    rivals = [rival for rival in rows if options or rival != find("router", router).label]
     return _with_entrant(study, grids, router, options, rivals).model_copy(update={"published": rivals})
 
 
 def rehearsal(router: str, options: Grid) -> Study:
     """Every step of an entry, on very short runs that need no download. Its one rival is trained too."""
-    study = declare(SUITES[0], seeds=3)
-    grids = [
-        study.grids[0] | {"dataset": [name], "test_limit": [200]} | REHEARSAL[name]
-        for name in _within_reach(router, REHEARSAL)
-    ]
+    study = declare(SUITES[0], seeds=3, trials=4)
+    grid = {name: values for name, values in study.grids[0].items() if name != "model"} | {"test_limit": [200]}
+    grids = [grid | {"dataset": [name]} | REHEARSAL[name] for name in _within_reach(router, REHEARSAL)]
     study = _with_entrant(study, grids, router, options, [BASELINE])
     return study.model_copy(update={"name": f"rehearsal of {study.entrant}", "version": None})
 
@@ -53,8 +52,12 @@ def _within_reach(router: str, datasets: Iterable[str]) -> list[str]:
 
 
 def _with_entrant(study: Study, grids: Sequence[Grid], router: str, options: Grid, rivals: Sequence[str]) -> Study:
-    name = find("router", router).name
-    both = [grid | own for grid in grids for own in ({"router": rivals}, {"router": [router]} | options)]
+    """The first of a grid's networks takes a router, and its others are controls."""
+    name, both = find("router", router).name, []
+    for grid in grids:
+        network = {"model": grid["model"][:1]} if "model" in grid else {}
+        theirs = [rival for rival in grid["router"] if rival in rivals]
+        both += [grid | {"router": theirs}, grid | network | {"router": [router]} | options]
     stated = {"name": f"entry of {name}", "question": f"How does {name} compare with the published routers?"}
     compared = {"entrant": name, "comparisons": [f"{name} vs {rival}" for rival in rivals], "claims": [], "grids": both}
     return study.model_copy(update=stated | compared)

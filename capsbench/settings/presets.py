@@ -8,7 +8,9 @@ from capsbench.extensions.finding import Extension, builtin
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, Settings
 
 SMALL_PRESETS = ("quick", "small")
-_SMALL_NETWORK: dict[str, Any] = {"channels": 32, "types": 8, "lr": 3e-3, "epochs": None}
+FAIR_PRESETS = (*SMALL_PRESETS, "standard")  # for comparing routers. The others are the papers' recipes.
+_FAIR: dict[str, Any] = {"read_out": "learned"}
+_SMALL_NETWORK: dict[str, Any] = _FAIR | {"channels": 32, "types": 8, "lr": 3e-3, "epochs": None}
 _MATRIX_NETWORK: dict[str, Any] = {
     "router": "em",
     "model": "matrix",
@@ -19,7 +21,7 @@ _MATRIX_NETWORK: dict[str, Any] = {
     "epochs": 100,
 }
 _PRESETS: dict[str, dict[str, Any]] = {
-    "standard": {},
+    "standard": _FAIR,
     "quick": _SMALL_NETWORK | {"max_steps": 400},
     "small": _SMALL_NETWORK | {"max_steps": 2000, "lr": 6e-3},
     "matrix": _MATRIX_NETWORK | {"channels": 32, "types": 32},
@@ -36,7 +38,13 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 # For data that is capsules already, the presets differ only in length.
-_CAPSULES: dict[str, Any] = {"model": "routed", "lr": 0.02, "epochs": None, "shift": 0, "standardise": "dataset"}
+_CAPSULES: dict[str, Any] = _FAIR | {
+    "model": "routed",
+    "lr": 0.02,
+    "epochs": None,
+    "shift": 0,
+    "standardise": "dataset",
+}
 _CAPSULE_STEPS = {"quick": 600, "small": 3000, "standard": 3000}
 # Those three presets were made for ten classes of small images on black. Other data saturates the squash without these.
 _OWN_DATA: dict[str, dict[str, Any]] = {
@@ -66,6 +74,11 @@ def preset_of(settings: Settings) -> dict[str, Any]:
     return preset_values(settings.preset, settings.extension("dataset"), settings.input)
 
 
+def recipe_of(router: Extension, preset: str) -> dict[str, Any]:
+    """The options that a preset starts a router from. The papers' presets have their own, and the others its own."""
+    return router.declared("recipe", {}) if preset in FAIR_PRESETS else _PRESETS[preset].get("options", {})
+
+
 def is_small_network(settings: Settings) -> bool:
     return settings.preset in SMALL_PRESETS and settings.input == "images"
 
@@ -86,7 +99,7 @@ def departures(settings: Settings) -> dict[str, Any]:
 
 def option_departures(settings: Settings, all_options: dict[str, Any]) -> dict[str, Any]:
     """The router's options that differ from the preset's, or else from the router's defaults."""
-    preset = preset_of(settings)["options"]
+    preset = recipe_of(settings.extension("router"), settings.preset)
     values = {name: all_options[name] for name in preset if name in all_options} | settings.options
     return {name: values[name] for name in sorted(values) if (name, values[name]) not in preset.items()}
 

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -22,8 +22,9 @@ STUDIES = Path(__file__).parent / "studies"
 
 MARGIN = 0.5  # points of accuracy, unless a study states its own
 EACH, ALL, PRESET = "each", "all", "preset"  # in comparisons: any router, every pair, and a setting's usual value
-TUNE, TUNE_ON = "tune", "tune_on"  # axes that say how a run gets its learning rate
-STATEMENT = ("name", "question", "baseline", "comparisons", "margin", "claims", "version")
+TUNE, TUNE_ON, TRIALS = "tune", "tune_on", "trials"  # axes that say how an arm is tuned
+USUAL_TRIALS, MOST_TRIALS = 8, 16
+STATEMENT = ("name", "question", "baseline", "comparisons", "margin", "margins", "claims", "version")
 
 Grid = dict[str, Sequence[Any]]  # each axis and its values
 
@@ -48,6 +49,7 @@ class Study(BaseModel):
     baseline: str | None = None  # planning fills this in, and the comparisons too
     comparisons: list[str] = []  # such as "em vs none"
     margin: float = Field(gt=0, le=100)  # in points: a smaller difference does not matter
+    margins: dict[str, Annotated[float, Field(gt=0, le=100)]] = {}  # of the data sets that have another
     claims: list[str] = []  # the papers' conclusions that it tests
     version: int | None = Field(None, ge=1)  # of a suite, whose routers are ranked on a leaderboard
     entrant: str | None = None  # the router that was added to a suite
@@ -56,6 +58,14 @@ class Study(BaseModel):
     grids: list[Any] = Field([], exclude=True)
     published: list[str] = Field([], exclude=True)  # routers whose runs ship with capsbench
     is_altered: bool = Field(False, exclude=True)  # flags replaced axes, which its comparisons may still name
+
+    def margin_on(self, dataset: str) -> float:
+        return self.margins.get(dataset, self.margin)
+
+    @property
+    def margin_text(self) -> str:
+        others = listed([f"{margin:g} on {dataset}" for dataset, margin in self.margins.items()])
+        return f"{self.margin:g} points{f' ({others})' if others else ''}"
 
     @property
     def summary(self) -> str:
@@ -66,7 +76,7 @@ class Study(BaseModel):
             if self.entrant
             else listed(self.comparisons)
         )
-        compared = f"It compares {pairs}, with a margin of {self.margin:g} points."
+        compared = f"It compares {pairs}, with a margin of {self.margin_text}."
         return " ".join(filter(None, (f"Study {self.name}.", self.question, compared)))
 
 
@@ -88,22 +98,25 @@ def declare(
     seeds: object = None,
     tune: bool | None = None,
     tune_on: Choices | None = None,
+    trials: int | None = None,
     **statement: Any,
 ) -> Study:
     """A study's file, by default `main`, with what a user gave beside it. `seeds` is a count."""
     axes = axes or {}
     given = {key: value for key, value in statement.items() if value is not None}
-    overrides = _overrides(axes, seeds, tune, tune_on)
+    overrides = _overrides(axes, seeds, tune, tune_on, trials)
     path = shipped_studies().get(str(reference or "main")) or Path(reference or "").expanduser()
     if not path.suffix and not path.is_file():
         raise unknown("study", str(reference), shipped_studies())
     (written, grids), (_, (main,)) = _read(path), _read(STUDIES / "main.toml")
     if axes and not reference:
         written = {"name": "ad hoc"}
-    if axes.keys() - {"dataset", "router"} or tune is False or tune_on or seeds:
+    if axes.keys() - {"dataset", "router"} or tune is False or tune_on or seeds or trials is not None:
         written.pop("version", None)  # it is no longer that suite
     if "baseline" in given:
         written.pop("comparisons", None)
+    if "margin" in given:
+        written.pop("margins", None)
     if not reference:
         grids = [{name: values for name, values in main.items() if name != "seed"}]
     grids = [_checked(main | _every_fold(grid | overrides), overrides) for grid in grids]
@@ -131,7 +144,7 @@ def _stated(fields: dict[str, Any]) -> Study:
     return study
 
 
-def _overrides(axes: Grid, seeds: object, tune: bool | None, tune_on: Choices | None) -> Grid:
+def _overrides(axes: Grid, seeds: object, tune: bool | None, tune_on: Choices | None, trials: int | None) -> Grid:
     if seeds is not None and "seed" in axes:
         raise UserError("Give --seeds or --seed, not both.")
     if empty := [name for name, values in axes.items() if not values]:
@@ -140,6 +153,7 @@ def _overrides(axes: Grid, seeds: object, tune: bool | None, tune_on: Choices | 
         raise UserError("--tune-on takes settings other than seed and lr.")
     overrides = axes | ({} if seeds is None else {"seed": _seed_range(seeds)})
     overrides |= {TUNE: [True], TUNE_ON: [tune_on]} if tune_on else {}
+    overrides |= {} if trials is None else {TUNE: [True], TRIALS: _trials(trials)}
     return overrides | ({} if tune is None else {TUNE: [tune]})
 
 
@@ -152,8 +166,8 @@ def _checked(grid: Grid, overrides: Grid) -> Grid:
         raise UserError(f"The seed {TUNING_SEED} is kept for tuning.")
     if "lr" in grid and True in grid.get(TUNE, ()):
         raise UserError("Tuning chooses lr, so it cannot be given too. Leave it out, or pass --no-tune.")
-    if TUNE_ON in grid and TUNE not in grid:
-        raise UserError("tune_on needs tune = true, or --tune.")
+    if (idle := sorted(grid.keys() & {TUNE_ON, TRIALS})) and TUNE not in grid:
+        raise UserError(f"{idle[0]} needs tune = true, or --tune.")
     if TUNE_ON in grid and TUNE_ON not in overrides:  # an axis that is replaced is replaced for the tuning too
         grid[TUNE_ON] = [{name: value for name, value in grid[TUNE_ON][0].items() if name not in overrides}]
     return grid
@@ -163,6 +177,12 @@ def _seed_range(count: Any) -> range:
     if type(count) is not int or not 1 <= count <= MAX_CELLS:
         raise UserError(f"seeds cannot be {count!r}: give a whole number; a study has at most {MAX_CELLS:,} cells.")
     return range(count)
+
+
+def _trials(count: Any) -> list[int]:
+    if type(count) is not int or (count and not 3 <= count <= MOST_TRIALS):
+        raise UserError(f"trials cannot be {count!r}: give 3 to {MOST_TRIALS}, or 0 to tune the rate alone.")
+    return [count]
 
 
 def _read(path: Path) -> tuple[dict[str, Any], list[Grid]]:
@@ -209,9 +229,11 @@ def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
         if not isinstance(value, bool):
             raise UserError(f"tune cannot be {value!r}: give true or false.")
         return key, [value]
+    if key == TRIALS:
+        return key, _trials(value)
     if key == TUNE_ON:
         proxy = _grid(value, folder) if isinstance(value, dict) else {}
-        if not proxy or proxy.keys() & {"seed", "lr", TUNE, TUNE_ON} or max(map(len, proxy.values())) > 1:
+        if not proxy or proxy.keys() & {"seed", "lr", TUNE, TUNE_ON, TRIALS} or max(map(len, proxy.values())) > 1:
             raise UserError('tune_on takes one value for each setting, and no seed or lr: { dataset = "mnist" }.')
         return key, [{name: values[0] for name, values in proxy.items()}]
     name = OPTION + key if key in SHORTHANDS else (ALIASES | {"seeds": "seed"}).get(key, key)
@@ -221,12 +243,14 @@ def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
     if name.startswith(OPTION):
         return name, values  # each router checks its own
     if name not in CHOICES:
-        raise unknown("key", key, [*CHOICES, *SHORTHANDS, *STATEMENT, "seeds", "options", "grid", TUNE, TUNE_ON])
+        raise unknown(
+            "key", key, [*CHOICES, *SHORTHANDS, *STATEMENT, "seeds", "options", "grid", TUNE, TUNE_ON, TRIALS]
+        )
     values = [check_choice(name, value) for value in values]
-    return name, [_beside(folder, value) for value in values] if name in EXTENSIBLE else values
+    return name, [beside(folder, value) for value in values] if name in EXTENSIBLE else values
 
 
-def _beside(folder: Path, reference: str) -> str:
-    """Paths in a study start from its file. A bare word is a name."""
+def beside(folder: Path, reference: str) -> str:
+    """Paths in a study or a router start from its file. A bare word is a name."""
     path = reference.replace("\\", "/")
     return str(folder.resolve() / Path(path).expanduser()) if "/" in path or Path(path).suffix else reference

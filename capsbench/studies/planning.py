@@ -1,14 +1,16 @@
 """From a study's statement to its plan: rows that are checked, named and ready to run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from capsbench.console import say
+from capsbench.console import counted, say
 from capsbench.data.catalog import data_hash, is_present, load_dataset, pinned_hash
 from capsbench.errors import UserError, describe, unknown
 from capsbench.model.flops import count_flops
@@ -16,11 +18,15 @@ from capsbench.model.networks import Task
 from capsbench.records.identity import RunIndex
 from capsbench.records.plans import ABSENT, Plan, Row
 from capsbench.records.schema import Record
+from capsbench.records.tuning import Alternative
+from capsbench.routing.registry import router_class
 from capsbench.runs.environment import device_name
 from capsbench.runs.prepare import prepare, simplified
-from capsbench.runs.resolve import all_options, resolve_leniently
+from capsbench.runs.resolve import all_options, each_that_can_run, resolve_leniently
+from capsbench.settings.choices import OPTION, Choices, router_options
 from capsbench.settings.definition import Settings
-from capsbench.settings.study import TUNE, TUNE_ON, Study, combinations
+from capsbench.settings.presets import FAIR_PRESETS
+from capsbench.settings.study import TRIALS, TUNE, TUNE_ON, USUAL_TRIALS, Study, beside, combinations
 from capsbench.training.loop import task_of
 from capsbench.training.measuring import matmul_rate
 from capsbench.training.schedule import Schedule
@@ -28,6 +34,8 @@ from capsbench.verdicts.arms import arms_of, dataset_names
 from capsbench.verdicts.claims import CLAIMS
 from capsbench.verdicts.pairing import completed
 
+COMMON_LOSS = "softmax"  # every arm may try it, so that no router gains by that loss alone
+LEAST_PROXY = 0.25  # of the steps of a run
 OVERHEAD = 1.2  # evaluation and saving, on top of the steps
 CALL_SECONDS = 0.004  # of any step, however small
 SHARE_OF_MATMUL_RATE = {"cpu": 0.6}  # that a step reaches; elsewhere a tenth
@@ -38,18 +46,20 @@ SPEED = NETWORK | {"router", "router_source", "options", "path"}
 
 def plan_study(study: Study, bf16: bool) -> Plan:
     """A choice that means nothing to a row is dropped there. One that means nothing to any row is refused."""
-    rows, effective = [], {"router"}  # every study has routers, even one of a network that takes none
+    effective = {"router"}  # every study has routers, even one of a network that takes none
     messages: dict[str, str] = {}
-    for grid in study.grids:
-        for choices in combinations(grid):
-            tune, proxy = choices.pop(TUNE, False), choices.pop(TUNE_ON, {})
-            settings, idle = resolve_leniently(choices, bf16)
-            row = Row(settings=settings, router_options=all_options(settings), seeds=list(grid["seed"]))
-            row.tuned_on = resolve_leniently(choices | proxy, bf16)[0] if tune else None
-            row.is_published = settings.method in study.published and not settings.options
-            rows.append(row)
-            effective |= choices.keys() - idle.keys()
-            messages |= idle
+
+    def rows_of(choices: Choices, seeds: Sequence[int]) -> list[Row]:
+        tune, proxy, trials = choices.pop(TUNE, False), choices.pop(TUNE_ON, {}), choices.pop(TRIALS, USUAL_TRIALS)
+        settings, idle = resolve_leniently(choices, bf16)
+        effective.update(choices.keys() - idle.keys())
+        messages.update(idle)
+        row = Row(settings=settings, router_options=all_options(settings), seeds=list(seeds))
+        row.is_published = settings.method in study.published and not router_options(choices)
+        return _tuned(row, choices | proxy, trials, bf16) if tune else [row]
+
+    cells = (partial(rows_of, choices, grid["seed"]) for grid in study.grids for choices in combinations(grid))
+    rows = [row for own in each_that_can_run(cells) for row in own]
     if ignored := sorted(messages.keys() - effective):
         raise UserError(messages[ignored[0]])
     if others := [name for name in study.claims if name not in CLAIMS]:
@@ -57,6 +67,39 @@ def plan_study(study: Study, bf16: bool) -> Plan:
     unloaded = [_with_hash(row, f"{row.settings.data_reference} {row.settings.image_size}") for row in rows]
     arms = arms_of(unloaded, RunIndex([]), dataset_names(row.settings for row in unloaded))
     return Plan(study=completed(study, arms), declared=datetime.now(UTC), rows=rows)
+
+
+def _tuned(row: Row, choices: Choices, trials: int, bf16: bool) -> list[Row]:
+    """Each fold has a search of its own, since one fold's validation images are another's test images."""
+    searched = resolve_leniently(choices, bf16)[0]
+    row.tuned_on, row.trials, row.alternatives = searched, trials, _alternatives(choices, bf16) if trials else []
+    if not searched.folds:
+        return [row]
+    folds = {seed: searched.model_copy(update={"fold": seed}) for seed in row.seeds}
+    return [row.model_copy(update={"seeds": [seed], "tuned_on": own}) for seed, own in folds.items()]
+
+
+def _alternatives(choices: Choices, bf16: bool) -> list[Alternative]:
+    """The router's own, and then the loss that all may try. What the user or a paper's preset chose is not tuned."""
+    start = resolve_leniently(choices, bf16)[0]
+    if start.preset not in FAIR_PRESETS:
+        return []
+    tunable = router_class(start.extension("router")).tunable if start.has_router else {}
+    folder = Path(start.router_path or "").parent
+    losses = [beside(folder, loss) for loss in tunable.get("loss", [])]
+    pairs = [(OPTION + name, value) for name, values in tunable.items() if name != "loss" for value in values]
+    found = []
+    for name, value in [*pairs, *(("loss", loss) for loss in dict.fromkeys([*losses, COMMON_LOSS]))]:
+        if name not in choices and (other := resolve_leniently(choices | {name: value}, bf16)[0]) != start:
+            if name == "loss":
+                _, loss, source, path = other.extension("loss")
+                found.append(Alternative(name=name, value=loss, source=source, path=path))
+            else:
+                option = name.removeprefix(OPTION)
+                found.append(
+                    Alternative(name=name, value=all_options(other)[option], is_default=option not in other.options)
+                )
+    return found
 
 
 def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
@@ -79,12 +122,23 @@ def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
     for row in plan.rows:
         row.settings = attached(row.settings)
         row.tuned_on = proxy = row.tuned_on and attached(row.tuned_on)
-        if proxy and proxy.data_hash not in unavailable and not prepare(proxy, data_dir).validation_images:
-            raise UserError(
-                f"Tuning goes by validation images, and these settings hold none of {proxy.dataset} out. "
-                "It takes --validation true, and at least ten training images."
-            )
+        if proxy and not unavailable & {proxy.data_hash, row.settings.data_hash}:
+            _check_proxy(proxy, row, data_dir)
     return unavailable
+
+
+def _check_proxy(proxy: Settings, row: Row, data_dir: Path) -> None:
+    if not prepare(proxy, data_dir).validation_images:
+        raise UserError(
+            f"Tuning goes by validation images, and these settings hold none of {proxy.dataset} out. "
+            "It takes --validation true, and at least ten training images."
+        )
+    short, whole = (_schedule(run, _size_of(run, data_dir)[1]).total_steps for run in (proxy, row.settings))
+    if row.trials and short < (least := math.ceil(LEAST_PROXY * whole)):
+        raise UserError(
+            f"Tuning on {counted(short, 'step')} is too short for runs of {whole:,} on {row.settings.dataset}, since "
+            f"it would choose a rate near collapse. Give it a quarter of the run or more: --tune-on max_steps={least}."
+        )
 
 
 def shard_of(rows: Sequence[Row], part: int, parts: int) -> list[Row]:
@@ -120,9 +174,13 @@ def estimate_seconds(
         speed, network = (run.model_dump_json(include=names) for names in (SPEED, NETWORK))
         if speed not in rates and network not in rates:
             rates[network] = 1 / (count_flops(run, task).step / flop_rate + CALL_SECONDS / run.batch_size)
-        schedule = Schedule(images, run.batch_size, run.epochs, run.max_steps)
+        schedule = _schedule(run, images)
         seconds += OVERHEAD * schedule.total_steps * schedule.batch / (rates.get(speed) or rates[network])
     return seconds
+
+
+def _schedule(run: Settings, images: int) -> Schedule:
+    return Schedule(images, run.batch_size, run.epochs, run.max_steps)
 
 
 def _size_of(run: Settings, data_dir: Path) -> tuple[Task, int]:

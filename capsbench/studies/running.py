@@ -17,7 +17,6 @@ from capsbench.records.identity import RunIndex
 from capsbench.records.plans import Plan, PlannedRuns, Row, merged, planned_runs, read_plans, save_plan
 from capsbench.records.results import read_results
 from capsbench.records.status import RunState, survey
-from capsbench.records.tuning import search
 from capsbench.runs.classes import is_unwritten
 from capsbench.runs.prepare import say_data
 from capsbench.runs.run import Runtime
@@ -66,7 +65,8 @@ def preview(study: Study, runtime: Runtime, resources: Resources, estimate: bool
     unsized = absent - {
         row.settings.data_hash for row in rows if row.settings.extension("dataset").declared("image", None)
     }
-    left = _left(planned.tuning + planned.seeds + planned.waiting, runtime, unsized) if estimate else []
+    runs = planned.tuning + planned.seeds + planned.waiting
+    left = _left(runs, runtime, unsized) + _later_trials(rows, results.index, unsized) if estimate else []
     seconds = estimate_seconds(left, results.records, find_device(devices[0]), runtime.data_dir) if left else 0
     assert plan.study
     return Preview(plan.study, survey(results, rows), len(left), seconds / len(devices), devices[0])
@@ -127,12 +127,6 @@ def _run_plan(
     results = read_results(results_dir)
     for problem in results.problems:
         say(f"Left out: {problem}")
-    for row in rows:
-        if row.tuned_on and search(row.tuned_on, results.index).has_failed:
-            say(
-                f"Warning: the tuning of {row.settings.method} on {row.tuned_on.dataset} failed. At every rate the run "
-                "diverged or predicted one class, so its seeds do not count as tuned."
-            )
     return survey(results, rows)
 
 
@@ -144,12 +138,19 @@ def _left(runs: Sequence[Settings], runtime: Runtime, absent: Collection[str]) -
     return [run for run in runs if run.data_hash not in absent and not runtime.folder(run).has_ended()]
 
 
+def _later_trials(rows: Sequence[Row], index: RunIndex, absent: Collection[str]) -> list[Settings]:
+    """A run as long as each trial that depends on those before it."""
+    searches = {(found.settings.run_id, row.trials): found for row in rows if (found := row.search(index))}
+    later = (run for (_, trials), own in searches.items() for run in [own.settings] * (trials - len(own.trials)))
+    return [run for run in later if run.data_hash not in absent]
+
+
 def _announce(plan: Plan, planned: PlannedRuns, runtime: Runtime, absent: Collection[str]) -> None:
     assert plan.study
     left = _left(named := planned.tuning + planned.seeds, runtime, absent)
     for run in {run.data_hash: run for run in left}.values():
         say_data(run, runtime.data_dir)
-    later = f", and {len(planned.waiting):,} more once their rates are chosen" if planned.waiting else ""
+    later = f", and {len(planned.waiting):,} more once they are tuned" if planned.waiting else ""
     say(f"{plan.study.summary}\n{counted(len(named), 'cell')}, {len(left):,} to run{later}.")
 
 

@@ -36,8 +36,30 @@ class Scores(NamedTuple):
     reconstruction_mse: float | None = None
 
     @property
+    def right(self) -> Tensor:
+        return is_right(self.presence, self.labels)
+
+    @property
+    def guesses(self) -> Tensor:
+        return predicted(self.presence, self.labels.shape[1])
+
+    @property
+    def counts(self) -> Tensor:
+        """Of each class."""
+        return self.labels.flatten().bincount(minlength=self.presence.shape[1])
+
+    @property
     def accuracy(self) -> float:
-        return int(is_right(self.presence, self.labels).sum()) / len(self.labels)
+        return int(self.right.sum()) / len(self.labels)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        found = self.labels[self.right].flatten().bincount(minlength=self.presence.shape[1])
+        return (found.double() / self.counts).nanmean().item()
+
+    @property
+    def commonest_prediction(self) -> float:
+        return int(self.guesses[:, 0].bincount().max()) / len(self.labels)
 
 
 @dataclass

@@ -12,28 +12,34 @@ from capsbench.errors import UserError
 from capsbench.records.identity import RunIndex
 from capsbench.records.plans import ABSENT, Row
 from capsbench.records.schema import Metrics, Record
-from capsbench.records.tuning import search, validation_accuracy
+from capsbench.records.tuning import Search, validation_accuracy, validation_score
 from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, Settings
 from capsbench.settings.names import builtin_datasets
 from capsbench.settings.presets import departures, option_departures
-from capsbench.settings.study import TUNE, TUNE_ON
+from capsbench.settings.study import TRIALS, TUNE, TUNE_ON
 from capsbench.settings.wording import matrix_command, qualified
 
 PRESET_ORDER = ("standard", "paper", "matrix", "matrix-small", "small", "quick")
+LENGTHS = {"max_steps", "epochs"}
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
 
 class Tuning(NamedTuple):
-    """How one of an arm's settings was chosen by validation accuracy: by `--tune`, or by `--select`."""
+    """How an arm's settings were chosen on validation images: by `--tune`, or one of them by `--select`."""
 
     setting: str
-    scores: dict[Any, float | None]  # by value, in order
+    scores: Mapping[Any, float | None]  # by value, in order
     is_search: bool = False
     proxy: Choices = {}  # where the search's runs differ from the arm's
     has_failed: bool = False
+    at_edge: bool = False
+    is_across_folds: bool = False  # one search served all folds, so it saw the test images of some
+    trials: int = 0
+    tuned: frozenset[str] = frozenset()  # what the search could change beside the rate
+    chosen: Choices = {}  # of those. Under folds, it is the first fold's.
 
 
 @dataclass(eq=False)
@@ -74,8 +80,8 @@ class Arm:
     @cached_property
     def key(self) -> str:
         """Equal for one arm in two studies."""
-        rate = self.settings.lr if self.tuning and self.tuning.is_search else None
-        return repr((self.dataset, self.settings.method, self.own_options, self.conditions, rate))
+        chosen = (self.settings.lr, self.tuning.chosen) if self.tuning and self.tuning.is_search else None
+        return repr((self.dataset, self.settings.method, self.own_options, self.conditions, chosen))
 
     @property
     def done(self) -> list[Record]:
@@ -113,20 +119,22 @@ class Arm:
             return "untuned"
         if self.tuning.has_failed:
             return "tuning failed"
-        if self.settings.folds and "dataset" not in self.tuning.proxy:
+        if self.tuning.is_across_folds:
             return "rate chosen on test folds"
-        if self.tuning.proxy:
-            return "short tuning" if self.tuning.proxy.keys() & {"max_steps", "epochs"} else "borrowed rate"
-        return "" if min(self.tuning.scores) < self.settings.lr < max(self.tuning.scores) else "untuned"
+        if self.tuning.proxy.keys() & LENGTHS and not self.tuning.trials:  # with trials, it is a quarter or more
+            return "short tuning"
+        if self.tuning.proxy.keys() - LENGTHS - {"test_limit"}:
+            return "borrowed rate"
+        return "rate at an edge" if self.tuning.at_edge else ""
 
     @property
     def rate_effect(self) -> float:
         """How far validation accuracy moved, on average, from its own rate to the two beside it."""
-        if self.caveat or not self.tuning:
+        if self.caveat or not self.tuning or self.settings.lr not in self.tuning.scores:
             return 0
         scores = list(self.tuning.scores.values())
         place = list(self.tuning.scores).index(self.settings.lr)
-        beside = [score for score in (scores[place - 1], scores[place + 1]) if score is not None]
+        beside = [score for score in scores[:place][-1:] + scores[place + 1 :][:1] if score is not None]
         return fmean([abs((scores[place] or 0) - score) for score in beside] or [0])
 
     def value_of(self, name: str) -> Any:
@@ -152,7 +160,11 @@ class Arm:
             choices["max_steps"] = settings.max_steps
         choices |= {OPTION + name: value for name, value in option_departures(settings, self.options).items()}
         if self.tuning and self.tuning.is_search:
-            choices |= {"lr": None, TUNE: True, TUNE_ON: self.tuning.proxy}
+            tunable = settings.extension("router").declared("tunable", {}).keys() & self.options.keys()
+            held = {OPTION + name: self.options[name] for name in sorted(tunable)}
+            held["loss"] = settings.extension("loss").reference
+            choices |= without(held, *self.tuning.tuned) if self.tuning.trials else {}
+            choices |= {"lr": None, TUNE: True, TUNE_ON: self.tuning.proxy, TRIALS: self.tuning.trials}
         return matrix_command(choices | {"seed": ",".join(map(str, sorted(seeds)))})
 
 
@@ -190,24 +202,40 @@ def dataset_names(settings: Iterable[Settings]) -> dict[str, str]:
 
 def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -> list[Arm]:
     """Each has the runs of its rows' seeds, and no others."""
-    arms: dict[tuple[str, str, bool], Arm] = {}
+    arms: dict[tuple[str, str, str], Arm] = {}
     for row in rows:
-        settings, tuning = index.simplest(row.settings), None
-        if row.tuned_on:
-            found = search(row.tuned_on, index)
-            scores = {rate: validation_accuracy(record) for rate, record in found.tried.items()}
-            tuning = Tuning("lr", scores, True, _proxy(settings, index.simplest(row.tuned_on)), found.has_failed)
-            settings = settings.model_copy(update={"lr": found.rate or settings.lr})
+        settings, found = index.simplest(row.settings), row.search(index)
+        tuning, chosen = (_tuning(row, found, index), found.chosen) if found else (None, None)
         dataset = datasets[settings.data_hash]
         same = index.identity(settings.model_copy(update={"seed": 0, "data_hash": dataset}))
+        # Each fold chooses for itself. Otherwise, rows whose searches chose differently are different arms.
+        choice = found and (found.settings.fold is not None or (chosen.choices if chosen else {}))
+        settings = settings.model_copy(update={"lr": chosen.rate}) if chosen else settings
         arm = arms.setdefault(
-            (settings.preset, same, not tuning), Arm(settings, row.router_options, dataset, set(), {}, tuning)
+            (settings.preset, same, repr(choice)), Arm(settings, row.router_options, dataset, set(), {}, tuning)
         )
         arm.seeds.update(row.seeds)
-        for seed in row.seeds if not row.tuned_on or found.rate else ():
-            if record := index.find(settings.model_copy(update={"seed": seed})):
-                arm.runs[seed] = record
+        for run in row.runs(chosen) if chosen or not found else ():
+            if record := index.find(run):
+                arm.runs[run.seed] = record
     return list(arms.values())
+
+
+def _tuning(row: Row, found: Search, index: RunIndex) -> Tuning:
+    taken = found.chosen.alternatives if found.chosen else ()
+    alike = sorted((trial for trial in found.trials if trial.alternatives == taken), key=lambda trial: trial.rate)
+    return Tuning(
+        "lr",
+        {trial.rate: validation_score(trial.record) for trial in alike},
+        is_search=True,
+        proxy=(proxy := _proxy(index.simplest(row.settings), index.simplest(found.settings))),
+        has_failed=found.has_failed,
+        at_edge=found.at_edge,
+        is_across_folds=bool(row.settings.folds) and found.settings.fold is None and "dataset" not in proxy,
+        trials=row.trials,
+        tuned=frozenset(own.name for own in row.alternatives),
+        chosen={own.name: own.value for own in taken},
+    )
 
 
 def select(arms: Sequence[Arm], name: str) -> list[Arm]:
@@ -218,8 +246,9 @@ def select(arms: Sequence[Arm], name: str) -> list[Arm]:
         scores = {arm: _validation(arm) for arm in ended} or {rivals[0]: {}}
         shared = set.intersection(*map(set, scores.values()))  # a lucky extra seed must not decide
         means = {arm: fmean([by_seed[seed] for seed in shared or by_seed] or [0]) for arm, by_seed in scores.items()}
-        tuning = Tuning(name, {arm.value_of(name): mean for arm, mean in means.items()})
-        winners.append(replace(max(means, key=means.__getitem__), tuning=tuning))
+        best, ordered = max(means, key=means.__getitem__), list(means)
+        by_value = {arm.value_of(name): mean for arm, mean in means.items()}
+        winners.append(replace(best, tuning=Tuning(name, by_value, at_edge=best in (ordered[0], ordered[-1]))))
     return winners
 
 

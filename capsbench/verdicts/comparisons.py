@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from capsbench.records.schema import COLLAPSED
+from capsbench.settings.study import Study
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.pairing import is_alike
 from capsbench.verdicts.statistics import BETTER, LEAST_PAIRS, NEGLIGIBLE, UNDECIDED, WORSE, Verdict, judge
@@ -76,31 +77,32 @@ class Standing(NamedTuple):
 
 def judged(
     comparisons: Sequence[Comparison],
-    margin: float,
+    study: Study,
     family_of: Callable[[Comparison], Hashable] = lambda comparison: comparison.arm.dataset,
     images: int | None = None,
 ) -> list[Comparison]:
-    """With their verdicts. `margin` is in points."""
+    """With their verdicts."""
     found = list(comparisons)
     for places in group(range(len(found)), lambda place: family_of(found[place])).values():
         family = [found[place] for place in places]
+        margin = study.margin_on(family[0].arm.settings.dataset) / 100
         resolution = 1 / (images or max(comparison.arm.test_images for comparison in family))
         folds = [comparison.arm.settings.folds or comparison.control.settings.folds for comparison in family]
-        verdicts = judge([comparison.differences for comparison in family], resolution, margin / 100, folds)
+        verdicts = judge([comparison.differences for comparison in family], resolution, margin, folds)
         for place, own, verdict in zip(places, family, verdicts, strict=True):
-            marks = (*own.marks, *_marks(own, verdict, margin / 100))
+            marks = (*own.marks, *_marks(own, verdict, margin))
             found[place] = own._replace(verdict=verdict, family=len(family), marks=marks)
     return found
 
 
-def standings(arms: Sequence[Arm], planned: Sequence[Comparison], margin: float) -> list[Standing]:
+def standings(arms: Sequence[Arm], planned: Sequence[Comparison], study: Study) -> list[Standing]:
     """The highest mean is picked after the fact, so Holm's family for a ranking is all its pairs."""
     fields = {tuple(other for other in arms if is_alike(arm, other)): None for arm in arms if arm.settings.has_router}
     found = []
     for field in (field for field in fields if len(field) > 1):
         testable = (arm for arm in field if len(arm.scores) >= LEAST_PAIRS)
         ranked = sorted(testable, key=lambda arm: fmean(arm.scores.values()), reverse=True)
-        pairs = judged([Comparison.of(*two) for two in combinations(ranked, 2)], margin)
+        pairs = judged([Comparison.of(*two) for two in combinations(ranked, 2)], study)
         own = [c for c in planned if c.arm in field and c.control in field]
         beaten = set(_losers([*(pair for pair in pairs if pair.arm is ranked[0]), *own]))
         if len(ranked) > 1:

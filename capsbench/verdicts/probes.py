@@ -57,7 +57,7 @@ def probe_groups(arms: Iterable[Arm]) -> list[ProbeGroup]:
 def compare_under(probes: ProbeGroup, study: JudgedStudy) -> list[Comparison]:
     """All the routers and strengths of a data set are one family for Holm's correction."""
     pairs = [pair for planned in study.comparisons for pair in _pairs(probes, planned.arm, planned.control)]
-    return judged(pairs, study.statement.margin, images=probes.images)
+    return judged(pairs, study.statement, images=probes.images)
 
 
 def _pairs(probes: ProbeGroup, arm: Arm, control: Arm) -> Iterator[Comparison]:

@@ -128,8 +128,8 @@ def _declared(
         if not any(arm.settings.method == baseline for arm in arms):
             arms = [*arms, *dict.fromkeys(control for _, control in pairs_of(study.comparisons, arms, everything))]
     arms = labelled(arms, _method(study.baseline, arms), names)
-    comparisons = judged([Comparison.of(*pair) for pair in pairs_of(study.comparisons, arms)], study.margin)
-    return JudgedStudy(study, status, arms, comparisons, standings(arms, comparisons, study.margin))
+    comparisons = judged([Comparison.of(*pair) for pair in pairs_of(study.comparisons, arms)], study)
+    return JudgedStudy(study, status, arms, comparisons, standings(arms, comparisons, study))
 
 
 def _exploratory(loose: Sequence[Arm], others: Sequence[Arm], baseline: str, names: Mapping[str, str]) -> JudgedStudy:
@@ -143,8 +143,8 @@ def _exploratory(loose: Sequence[Arm], others: Sequence[Arm], baseline: str, nam
     pairs = [Comparison.of(*pair) for pair in pairs_of(study.comparisons, arms) if own & {arm.key for arm in pair}]
     for arm, control, *_ in pairs:
         arm.seeds = control.seeds = arm.seeds | control.seeds
-    comparisons = judged([pair for pair in pairs if pair.arm.runs and pair.control.runs], MARGIN, _loose_family)
-    return JudgedStudy(study, "exploratory", arms, comparisons, standings(arms, comparisons, MARGIN))
+    comparisons = judged([pair for pair in pairs if pair.arm.runs and pair.control.runs], study, _loose_family)
+    return JudgedStudy(study, "exploratory", arms, comparisons, standings(arms, comparisons, study))
 
 
 def _loose_family(comparison: Comparison) -> object:
@@ -159,8 +159,8 @@ def _method(reference: str | None, arms: Sequence[Arm]) -> str | None:
 
 def _row_of(record: Record, results: Results) -> Row:
     """A run that no plan names counts as tuned if a search on its own settings chose its rate."""
-    settings = record.settings
-    tuned_on = settings if search(settings, results.index).rate == settings.lr else None
+    settings, chosen = record.settings, search(record.settings, results.index).chosen
+    tuned_on = settings if chosen and chosen.rate == settings.lr else None
     return Row(settings=settings, router_options=record.router_options, seeds=[settings.seed], tuned_on=tuned_on)
 
 
