@@ -55,6 +55,7 @@ class Subject:
 
 def run_checks(reference: str, options: dict[str, Any]) -> Iterator[Outcome]:
     file = find("router", reference)
+    options = router_class(file).recipe | options  # the form that runs start from
     check_options(file.name, router_class(file), options)
     for check in CHECKS:
         title = check.__doc__ or check.__name__
@@ -175,11 +176,11 @@ def paths_agree(subject: Subject) -> None:
 def options_matter(subject: Subject) -> None:
     """Each of its options changes an output, the loss or a gradient"""
     defaults = Subject(subject.file, {})
-    before, options = _behaviour(defaults.perturbed()), defaults.fresh().options
+    before, options = _behaviour(defaults), defaults.fresh().options
     for name in sorted(type(options).model_fields.keys() - Router.Options.model_fields.keys()):
         for changed in _other_values(options, name):
             try:
-                after = _behaviour(defaults.perturbed(SHAPE, **{name: changed}))
+                after = _behaviour(Subject(subject.file, {name: changed}))
             except ValueError:  # out of the option's range
                 continue
             if len(before) == len(after) and all(map(torch.equal, before, after)):
@@ -191,9 +192,8 @@ def options_matter(subject: Subject) -> None:
 def overfits(subject: Subject) -> None:
     """A small CapsNet learns 16 images of 8 classes, and 52 of 26, by heart"""
     _, name, source, _ = subject.file
-    settings = Settings(
-        router=name, router_source=source, options=subject.options, channels=16, types=8, recon_weight=0
-    )
+    network_settings: dict[str, Any] = {"channels": 16, "types": 8, "recon_weight": 0, "read_out": "learned"}
+    settings = Settings(router=name, router_source=source, options=subject.options, **network_settings)
     for classes in (8, 26):
         torch.manual_seed(0)
         images = F.interpolate(torch.rand(2 * classes, 1, 5, 5).round(), size=20)
@@ -239,9 +239,10 @@ def _outputs_and_gradients(router: Router, u: Tensor) -> list[Tensor]:
     return [pose, presence, loss, *torch.autograd.grad(loss, [u, *router.parameters()], materialize_grads=True)]
 
 
-def _behaviour(router: Router) -> list[Tensor]:
-    """In and out of training, early and late, and always with the same random draws."""
-    found, u = [], _children(3).double()
+def _behaviour(subject: Subject) -> list[Tensor]:
+    """Its start; and in and out of training, early and late, and always with the same random draws."""
+    found: list[Tensor] = list(subject.fresh().parameters())
+    router, u = subject.perturbed(), _children(3).double()
     for is_training, progress in ((True, 0), (True, 0.05), (True, 0.4), (True, 0.8), (False, 1)):
         torch.manual_seed(0)
         router.double().train(is_training).training_progress.fill_(progress)

@@ -23,6 +23,7 @@ class SelfRouting(Router):
     options: Options
     recipe = {"mean_coupling": True}
     tunable = {"mean_coupling": [True, False], "weight_std": [0.1], "loss": ["cross-entropy"]}
+    normalised_over = None  # its mean weights them by the activations
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__(shape, options)

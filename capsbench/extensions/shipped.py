@@ -12,7 +12,7 @@ SHIPPED = {
         "k-means": "70ba341d553b3e43",
         "max-min": "c669d8f8a30ef80c",
         "none": "1313a59921b2b27b",
-        "self": "7d15d1b6debd17e3",
+        "self": "65ea8148c0ebbcdc",
         "static": "d6aebde31c099fdb",
         "vb": "52079c309ed46ac3",
     },
@@ -62,7 +62,7 @@ SHIPPED = {
     "probe": {
         "blur": "37833d1f2d832702",
         "contrast": "f0400f203875a895",
-        "couplings": "21d1fb589f8d8fb9",
+        "couplings": "ded6b48a268a0e9b",
         "fgsm": "05fd5b04fc26bf12",
         "noise": "b44337bdc93f6dab",
         "occlusion": "396a323b879f2467",

@@ -36,3 +36,8 @@ class ReadOut(nn.Module):
     def _after(self, network: nn.Module, images: object, capsules: Capsules) -> Capsules:
         pose, presence = capsules
         return Capsules(pose, self(presence))
+
+
+def as_read_out(network: nn.Module, presence: Tensor) -> Tensor:
+    """Its last router's presence, as the network would give it."""
+    return getattr(network, "learned_read_out", nn.Identity())(presence)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from capsbench.data.images import as_rgb
 from capsbench.model.networks import Network, RoutedNetwork
+from capsbench.model.read_out import as_read_out
 from capsbench.probes.results import LEVELS_A_DOUBLING, UNIFORM_LEVEL, RoutedExample
 from capsbench.routing.couplings import hides_couplings, router_inputs, watch_couplings
 from capsbench.training.evaluation import predicted
@@ -43,7 +44,7 @@ def watch_routes(network: Network, images: Tensor) -> Routes | None:
     capsules, passes = watch_couplings(router, *children)
     if not passes or hides_couplings(router, *(x[:2] for x in children)):
         return None
-    found = torch.stack(passes), activation[0] if activation else u.norm(dim=2), capsules.presence
+    found = torch.stack(passes), activation[0] if activation else u.norm(dim=2), as_read_out(network, capsules.presence)
     couplings, lengths, presence = (x.float().cpu() for x in found)
     return Routes(couplings, lengths, presence, getattr(router.shape, "grid", None) or (1, u.shape[1]))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from capsbench import Probe
 from capsbench.data.scenes import overlay
 from capsbench.errors import NotApplicable
+from capsbench.model.read_out import as_read_out
 from capsbench.probes.results import Measures
 from capsbench.routing.couplings import UniformVotes, hides_couplings, router_inputs, watch_couplings
 from capsbench.routing.router import routers_in, routing_with
@@ -28,6 +29,7 @@ class Couplings(Probe):
         if strength not in self.default_strengths():
             raise NotApplicable(f"it has no routed layer {strength:g}")
         router = routers_in(self.network)[int(strength) - 1]
+        is_last = strength == self.default_strengths()[-1]
         children, parents, _, out_dim, _ = router.shape
         windows = len(
             router_inputs(self.network, router, overlay(next(self.evaluator.batches(self.scenes.take(slice(1))))))[0]
@@ -39,7 +41,7 @@ class Couplings(Probe):
             inputs = router_inputs(self.network, router, overlay(layers))
             out, passes = watch_couplings(router, *inputs)
             longest = torch.maximum(longest, inputs[0].norm(dim=-1).amax(0).cpu())
-            presences.append(out.presence.cpu())
+            presences.append((as_read_out(self.network, out.presence) if is_last else out.presence).cpu())
             for number, couplings in enumerate(passes):
                 c = couplings.cpu().double()
                 share = c / c.sum(2, keepdim=True).clamp(min=1e-30)  # a zero logit takes part of the whole
