@@ -258,8 +258,9 @@ def accuracy() -> str:
 
 @figure
 def leaderboard() -> str:
-    table = table_of("leaderboard", "leaderboard")
-    return "\n\n".join([f"**{table.heading}**", report_table("leaderboard", "leaderboard"), *table.notes])
+    tables = {kind: table_of("leaderboard", kind) for kind in ("leaderboard-single-images", "leaderboard-scenes")}
+    boards = (f"**{table.heading}**\n\n{report_table('leaderboard', kind)}" for kind, table in tables.items())
+    return "\n\n".join([*boards, *dict.fromkeys(note for table in tables.values() for note in table.notes)])
 
 
 @figure

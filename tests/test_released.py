@@ -28,6 +28,7 @@ class Old(Router):
         return Capsules.from_pose(squash(votes.agree(self.log * self.progress * votes.total()) * self.votes))
 '''
 COMMON = "--dataset digits --preset quick --channels 8 --types 2 --batch-size 16 --max-steps 6 --test-limit 40"
+COMMON += " --read-out fixed"  # the changelog's upgrade step
 RUNS = [
     "--router none --recon-weight 0",
     "--router dynamic --iterations 2 --detach --zero-logit --shared-weights --padding same --init truncated",

@@ -77,7 +77,7 @@ def verify(
         seeds = [record for record in _records(plan, results) if record and not record.settings.is_tuning]
         if not (chosen := [record for record in seeds if record.metrics and record.run_id.startswith(run or "")]):
             raise UserError(f"The entry has no finished run {run!r}.")
-        yield _rerun(random.choice(chosen), folder, data_dir, device, plan.study.margin)
+        yield _rerun(random.choice(chosen), plan, folder, data_dir, device)
 
 
 def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Iterator[Finding]:
@@ -116,16 +116,15 @@ def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Itera
     yield Finding(is_sound, "Each record has the id and the length that its settings give.")
 
 
-def _rerun(claimed: Record, folder: Path, data_dir: Path, device: object, margin: float) -> Finding:
+def _rerun(claimed: Record, plan: Plan, folder: Path, data_dir: Path, device: object) -> Finding:
+    assert plan.study
     again = reproduce(claimed.run_id, folder / RUNS, data_dir=data_dir, device=device, trust_source=True)
     then, now = again.test_accuracy
-    baseline = [
-        record.metrics.test_accuracy
-        for record in gather_results(folder / RUNS).records
-        if record.metrics and not record.settings.is_tuning
-        if (record.settings.method, record.settings.dataset) == (BASELINE, claimed.settings.dataset)
-    ]
-    tolerance = margin / 100 + (TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0)
+    index, dataset = gather_results(folder / RUNS).index, claimed.settings.dataset
+    rows = [row for row in plan.rows if (row.settings.method, row.settings.dataset) == (BASELINE, dataset)]
+    found = map(index.find, planned_runs(rows, index, with_published=True).seeds)
+    baseline = [record.metrics.test_accuracy for record in found if record and record.metrics]
+    tolerance = plan.study.margin_on(dataset) / 100 + (TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0)
     measured = (
         again.status[1] if now is None else f"{now:.2%}{', with identical weights' if again.identical_weights else ''}"
     )

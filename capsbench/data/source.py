@@ -19,6 +19,7 @@ class DataSource:
     difficulty: ClassVar[dict[str, float]] = {}  # its place on a ladder of data sets, for the figure of that
     column: ClassVar[int] = 99  # a built-in one's place in the tables
     version: ClassVar[int] = 1  # raised when a built-in one makes other images from the same files
+    earlier: ClassVar[dict[str, str]] = {}  # what tables call its earlier versions, by the start of their hashes
 
     literals = ("input", "defaults", "presets")
 

@@ -18,7 +18,7 @@ SHIPPED = {
     },
     "dataset": {
         "affnist": "0d9fe573300fb4d6",
-        "affnist-synth": "b4a62e8f60d75d4e",
+        "affnist-synth": "7f0e963d8d717164",
         "cifar10": "e2ed51b6284a9273",
         "digits": "520cd291a67a05b4",
         "fashion-mnist": "ed8c4804dab58a3c",

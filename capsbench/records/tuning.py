@@ -68,7 +68,8 @@ class Search:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.chosen) and not any(trial.record and trial.record.has_learned for trial in self.trials)
+        scored = (trial.record for trial in self.trials if validation_score(trial.record) is not None)
+        return bool(self.chosen) and not any(record and record.has_learned for record in scored)
 
     @property
     def at_edge(self) -> bool:

@@ -195,9 +195,15 @@ def protocol_name(conditions: Mapping[str, Any]) -> str:
 def dataset_names(settings: Iterable[Settings]) -> dict[str, str]:
     """By the hash of the content. Two contents of one name are told apart by their hashes."""
     plainest_last = sorted(settings, key=lambda s: (s.image_size is None, s.dataset))
-    names = {s.data_hash: qualified(s.dataset, {"image_size": s.image_size}) for s in plainest_last}
+    names = {content: _dataset_name(own) for content, own in {s.data_hash: s for s in plainest_last}.items()}
     counts = Counter(name for content, name in names.items() if not content.startswith(ABSENT))
     return {content: f"{name} #{content[:6]}" if counts[name] > 1 else name for content, name in names.items()}
+
+
+def _dataset_name(settings: Settings) -> str:
+    if earlier := settings.extension("dataset").declared("earlier", {}).get(settings.data_hash[:12]):
+        return f"{settings.dataset} ({earlier})"
+    return qualified(settings.dataset, {"image_size": settings.image_size})
 
 
 def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -> list[Arm]:
@@ -285,7 +291,7 @@ def labelled(arms: Sequence[Arm], baseline: str | None, names: Mapping[str, str]
 
 
 def dataset_order(name: str) -> tuple[int, str]:
-    return (*builtin_datasets(), name).index(name), name
+    return (*builtin_datasets(), plain := name.partition(" (")[0]).index(plain), name
 
 
 def _proxy(own: Settings, searched: Settings) -> Choices:

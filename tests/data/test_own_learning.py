@@ -164,3 +164,12 @@ def test_the_test_allows_for_folds_sharing_data():
             for name, own in (("plain", [None]), ("corrected", [folds])):
                 false[name] += judge([differences], 1 / 12, 0.005, own)[0].is_real
     assert false["corrected"] <= 0.06 * 300 < false["plain"] / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("router", ROUTERS)
+def test_fault_47_every_router_learns_a_hundred_classes(real_data, router):
+    images, labels = load("mnist", real_data).train
+    pairs = torch.cat([images[:12_000], images[12_000:24_000]], dim=2), 10 * labels[:12_000] + labels[12_000:24_000]
+    run = capsbench.train(router=router, dataset=pairs, channels=16, types=4, batch_size=32, **HERE)
+    assert run.metrics.test_accuracy > 0.4

@@ -20,6 +20,7 @@ from helpers import ROOT, RUNS, records
 PUBLISHED = ROOT / "results/published"
 NUMBER = re.compile(r"[-−]?\d+(?:\.\d+)?")
 FLAGS = "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --device cpu"
+FLAGS += " --read-out fixed"
 
 
 def test_runs_of_format_1_keep_their_names_load_and_resume(cli):

@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 import capsbench
 from capsbench.routing.couplings import watch_couplings
 from capsbench.routing.votes import FusedVotes, Votes
+from capsbench.runs.resolve import resolve
 
 from helpers import CPU, ROUTERS
 
 both_paths = pytest.mark.parametrize("votes_type", [Votes, FusedVotes])
 every_router = pytest.mark.parametrize("name", ROUTERS)
 squash = capsbench.squash
+SUMMED_AND_NONE = ("graph", {"summed": True}), ("none", {})
 
 
 def perturbed(name, children=7, parents=3, in_dim=3, out_dim=4, votes_type=FusedVotes, **options):
@@ -81,6 +83,9 @@ def by_the_book(name, router, u, passes=3):
             density = torch.distributions.Normal(mix(w), variance.sqrt()).log_prob(votes).sum(2)
             assignment = (score.sigmoid().log() + density).softmax(1)
         return mix(w), score.sigmoid()
+    if name == "hough":
+        pairs = sum((-(vote - votes).square().sum(2)).exp().sum(0) for vote in votes) / len(votes)
+        return squash(mix(uniform)), (router.gain * (pairs.log() - 1) + router.bias).sigmoid()
     if name == "max-min":
         b, c = 0, torch.ones_like(uniform)
         for _ in range(passes):
@@ -127,6 +132,28 @@ def test_routers_follow_their_papers(name, votes_type):
         torch.testing.assert_close(
             (out.pose[image], out.presence[image]), by_the_book(name, router, u[image]), **tolerance
         )
+
+
+def test_self_routing_as_its_authors_have_it_reads_presence_from_the_couplings_alone():
+    router = perturbed("self", mean_coupling=True)
+    (u,) = children_for(router, 1)
+    c, a = ((u[..., None] * router.gate).sum(1) + router.bias).softmax(1), u.norm(dim=1, keepdim=True)
+    pose = torch.einsum("ij,ik,ikjd->jd", c * a / (c * a).sum(0), u, router.weight)
+    found = router(u[None])
+    torch.testing.assert_close((found.pose[0], found.presence[0]), (pose, (c * a).sum(0) / a.sum()), atol=1e-5, rtol=0)
+
+
+def test_inverted_starts_from_its_authors_passes_and_weights():
+    settings = resolve({"router": "inverted"})
+    router = capsbench.make_router("inverted", 400, 8, 8, 16, **settings.options)
+    assert router.options.iterations == 2 and router.weight.std().item() == pytest.approx(0.05, rel=0.02)
+
+
+def test_graph_can_sum_over_the_positions_as_the_others_do():
+    summed, none = (capsbench.make_router(n, 12, 3, 8, 16, types=2, **o) for n, o in SUMMED_AND_NONE)
+    none.weight.data, summed.query.data = summed.weight.data, 0 * summed.query.data
+    u = children_for(none).float()
+    torch.testing.assert_close(summed(u), none(u))
 
 
 @both_paths

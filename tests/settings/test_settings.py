@@ -32,14 +32,14 @@ def cells(study, **overrides):
 def test_a_name_hashes_what_shapes_the_numbers_and_nothing_else():
     plain = resolve({}).run_id
     assert resolve({"router": "Dynamic", "lr": 1e-3, "options.iterations": "3", "epochs": 30}).run_id == plain
-    assert Settings(data_path="/elsewhere", dataset="renamed").run_id == plain
-    assert len({plain, resolve({}, bf16=True).run_id, Settings(data_hash="other").run_id}) == 3
+    assert Settings(data_path="/elsewhere", dataset="renamed", read_out="learned").run_id == plain
+    assert len({plain, resolve({}, bf16=True).run_id, Settings(data_hash="other", read_out="learned").run_id}) == 3
     assert resolve({"path": "plain"}, bf16=True).precision == "float32"
 
     class Later(Settings):
         added: int = 7
 
-    assert Later().run_id == plain != Later(added=8).run_id
+    assert Later().run_id == Settings().run_id != Later(added=8).run_id
 
 
 def test_epochs_replace_a_presets_steps_and_max_steps_caps_them():
@@ -50,13 +50,16 @@ def test_epochs_replace_a_presets_steps_and_max_steps_caps_them():
 def test_the_shipped_studies():
     sizes = {"affine": 80, "depth": 36, "iterations": 135, "learning-rate": 48, "main": 80, "main-offline": 80}
     sizes |= {
-        "small": 72,
+        "small": 80,
+        "mission": 105,
+        "decoder": 160,
+        "children": 120,
         "full": 66,
         "full-reconstruction": 12,
-        "ladder": 450,
-        "leaderboard": 240,
+        "ladder": 500,
+        "leaderboard": 270,
         "passes": 80,
-        "small-multimnist": 15,
+        "small-multimnist": 25,
         "small-shared-weights": 27,
         "small-controls": 40,
         "small-reconstruction": 40,

@@ -16,16 +16,16 @@ from capsbench.settings.resources import Resources
 from capsbench.settings.study import declare
 from capsbench.studies.planning import plan_study
 
-from helpers import ROUTERS, declared, records, report_of, seeds
+from helpers import ROUTERS, SINKHORN, declared, records, report_of, seeds
 
-SUITE = "version=1\nrouter=['none','static']\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\n"
+SUITE = "version=1\nrouter=['none','static']\npreset='quick'\ndataset='digits'\nseeds=3\ntune=true\ntrials=4\n"
 HERE = ["--no-mlflow", "--device", "cpu"]
 
 
 @pytest.fixture
 def suite(cli, monkeypatch):
     """A tiny one in the leaderboard's place, with its published runs; and a new router."""
-    Path("tiny.toml").write_text(f"{SUITE}channels=8\ntypes=2\nbatch_size=16\nmax_steps=12\ntest_limit=20")
+    Path("tiny.toml").write_text(f"{SUITE}channels=8\ntypes=2\nbatch_size=16\nmax_steps=12\ntest_limit=200")
     for module in ("settings.entry", "api.entries"):
         monkeypatch.setattr(f"capsbench.{module}.SUITES", ["tiny.toml"])
     monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
@@ -88,9 +88,33 @@ def test_a_rehearsal_leaves_files_that_compile_with_their_citations(cli):
 def test_a_change_to_the_suite_needs_a_new_version():
     suite = declare("leaderboard")
     rows = [row for row in plan_study(suite, bf16=False).rows if row.settings.router == "none"]
-    protocol = [[row.settings.run_id, row.seeds, row.tuned_on.run_id] for row in rows]
-    assert {suite.version: digest([protocol, suite.margin])[:12]} == {1: "462707d78625"}
-    assert set(suite.grids[0]["router"]) == set(ROUTERS) and len(citations(ROUTERS)) == len(ROUTERS) - 2
+    protocol = [[row.settings.run_id, row.seeds, row.tuned_on.run_id, row.trials] for row in rows]
+    assert {suite.version: digest([protocol, suite.margin])[:12]} == {2: "cc26083ebbae"}
+    assert {router for grid in suite.grids for router in grid["router"]} == set(ROUTERS)
+    assert len(citations(ROUTERS)) == len(set(ROUTERS) - {"none", "static", "hough"})
+
+
+def test_an_entrant_meets_the_routers_and_controls_of_each_board():
+    rows = plan_study(entry(SINKHORN, {}), bf16=False).rows
+    rivals = {(row.settings.dataset, row.settings.method) for row in rows if row.is_published}
+    assert rivals == {(r.settings.dataset, r.settings.method) for r in plan_study(declare("leaderboard"), False).rows}
+    assert {("cifar10", "cnn"), ("parts", "hough"), ("parts", "mlp-wide")} <= rivals and (
+        "parts",
+        "graph",
+    ) not in rivals
+    assert [(row.settings.router, row.trials) for row in rows if not row.is_published] == [("sinkhorn", 10)] * 4
+
+
+def test_images_and_scenes_have_boards_of_their_own():
+    plan = declared(name="suite", router=["none", "em", "graph"], dataset=["mnist", "parts"])
+    plan.study.version = 2
+    made = [run for name, score in {"none": 0.8, "em": 0.7, "graph": 0.9}.items() for run in seeds(score, router=name)]
+    made += seeds(0.6, 0, router="none", dataset="parts") + seeds(0.9, router="em", dataset="parts")
+    boards = report_of(Results(made, plans=[plan])).leaderboards
+    assert {table.heading: [row[1].text for row in table.rows] for table in boards} == {
+        "Leaderboard for single images, version 2": ["graph", "none", "em"],
+        "Leaderboard for scenes, version 2": ["em", "none"],
+    }
 
 
 def test_a_router_that_needs_a_grid_is_entered_on_images_alone():

@@ -48,7 +48,8 @@ def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once
     report = report_of(read_results(PUBLISHED_DIR))
     *planned, main_job, quick = report.studies
     examples = {path.stem: str(path) for path in ROOT.glob("examples/*/*.toml")}
-    assert all(own.statement.question == declare(examples.get(own.name, own.name)).question for own in planned)
+    newest = {own.name.removesuffix(" 2"): own.statement for own in sorted(planned, key=lambda own: own.name)}
+    assert all(study.question == declare(examples.get(name, name)).question for name, study in newest.items())
     assert [(s.name, s.protocol) for s in (main_job, quick)] == [("exploratory", "standard"), ("exploratory", "quick")]
     attention = [
         arm
@@ -133,6 +134,7 @@ def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli)
     assert found.protocol.endswith("tuned") and "missing" not in cli("status").out
     flags = "--dataset digits --preset quick --channels 8 --types 2 --batch-size 32 --recon-weight 0 --max-steps 60"
     command = ["matrix", *flags.split(), "--router", f"none,{RUNS}/mine.py", "--seeds", 3, "--tune", "--no-mlflow"]
+    command += ["--read-out", "fixed", "--trials", 0]
     assert " 0 to run" in cli(*command).err and capsbench.compare().study.tolist() == ["ad hoc"]
     assert capsbench.load("692ebac066bb").classes == list("0123456789")
 

@@ -50,7 +50,8 @@ def test_a_verdict_says_that_it_is_untuned_unless_both_rates_were_chosen_from_in
     made = grid("none", 0.002) + grid("em", 0.002) + grid("dynamic", 0.004)
     assert {word for _, word in verdicts(made)[0].values()} == {"better (untuned)"}
     chosen = verdicts(made, "verdicts-standard-best-lr", select="lr")[0]
-    assert (chosen["em"][1], chosen["dynamic"][1]) == ("better (rate-sensitive)", "better (rate-sensitive, untuned)")
+    assert chosen["em"][1] == "better (rate-sensitive)"
+    assert chosen["dynamic"][1] == "better (rate at an edge, rate-sensitive)"
     assert "Better (untuned): dynamic" in report_of(made).findings[0]
 
 

@@ -24,6 +24,7 @@ class AffNISTSynth(MNIST):
     note = "affnist-synth is generated from MNIST's test set. It is not affNIST."
     image = (1, 40)
     column = 3
+    earlier = {"b63230b2df2f": "old transform"}
     version = 2
 
     def load(self, data_dir: Path) -> Dataset:
