@@ -7,7 +7,7 @@ SHIPPED = {
         "em": "c3b3446f3bb2d8fe",
         "graph": "4a8409f3b8a5d5e6",
         "heinsen": "63941e9a1314c20e",
-        "hough": "a32429f54c57c87f",
+        "hough": "d57fa7e944387b8f",
         "inverted": "e1148f81a34ed9da",
         "k-means": "70ba341d553b3e43",
         "max-min": "c669d8f8a30ef80c",

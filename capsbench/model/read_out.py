@@ -25,8 +25,8 @@ class ReadOut(nn.Module):
         self.level = nn.Parameter(torch.tensor(-math.log(classes - 1) / PACE))  # presence starts near 1 / classes
 
     def forward(self, presence: Tensor) -> Tensor:
-        """In float32 at least, since classes would tie in bf16."""
-        z = self.norm(logit(presence).reshape(-1, 1)).view_as(presence)
+        """In the type of its own numbers even under autocast, since classes would tie in bf16."""
+        z = self.norm(logit(presence).to(self.level.dtype).reshape(-1, 1)).view_as(presence)
         return torch.sigmoid((PACE * self.steepness).exp() * z + PACE * self.level)
 
     def follow(self, network: nn.Module) -> None:

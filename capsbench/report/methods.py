@@ -83,8 +83,8 @@ def _data(arm: Arm) -> str:
 def _training(arm: Arm) -> str:
     settings, optimiser = arm.settings, arm.value_of("optimiser")
     loss = f"the {arm.value_of('loss')} loss"
-    loss += ", unless tuning chose another," if arm.tuning and "loss" in arm.tuning.tuned else ""
-    loss += " through a learned read-out" if settings.read_out == "learned" else ""
+    loss += " (or the one that tuning chose)" if arm.tuning and "loss" in arm.tuning.tuned else ""
+    loss += " on a learned read-out" if settings.read_out == "learned" else ""
     loss += (
         f" plus {typed(settings.recon_weight)} times a decoder's summed squared error" if settings.has_decoder else ""
     )

@@ -178,5 +178,5 @@ def _options(router: Extension, values: Choices, chosen: dict[str, Any]) -> tupl
     if others := sorted((kind.tunable.keys() - {"loss"} | recipe.keys()) - known.keys()):
         raise UserError(f"The {router.title} names {others[0]!r} in `tunable` or `recipe`, but has no such option.")
     lacking = {OPTION + option: text for option, text in lacking_options(router.name, kind, chosen).items()}
-    options = recipe | {option: value for option, value in chosen.items() if option in known}
+    options = recipe | values["options"] | {option: value for option, value in chosen.items() if option in known}
     return check_options(router.name, kind, options).model_dump(mode="json", exclude_defaults=True), lacking

@@ -75,8 +75,8 @@ def preset_of(settings: Settings) -> dict[str, Any]:
 
 
 def recipe_of(router: Extension, preset: str) -> dict[str, Any]:
-    """The options that a preset starts a router from. The papers' presets have their own, and the others its own."""
-    return router.declared("recipe", {}) if preset in FAIR_PRESETS else _PRESETS[preset].get("options", {})
+    """The options that a router asks to start from. The papers' presets have their own."""
+    return router.declared("recipe", {}) if preset in FAIR_PRESETS else {}
 
 
 def is_small_network(settings: Settings) -> bool:
@@ -99,7 +99,7 @@ def departures(settings: Settings) -> dict[str, Any]:
 
 def option_departures(settings: Settings, all_options: dict[str, Any]) -> dict[str, Any]:
     """The router's options that differ from the preset's, or else from the router's defaults."""
-    preset = recipe_of(settings.extension("router"), settings.preset)
+    preset = recipe_of(settings.extension("router"), settings.preset) | preset_of(settings)["options"]
     values = {name: all_options[name] for name in preset if name in all_options} | settings.options
     return {name: values[name] for name in sorted(values) if (name, values[name]) not in preset.items()}
 

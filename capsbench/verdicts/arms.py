@@ -1,6 +1,7 @@
 """An arm is one router on one data set under the same settings: its runs differ in nothing but the seed."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -202,7 +203,7 @@ def dataset_names(settings: Iterable[Settings]) -> dict[str, str]:
 
 def _dataset_name(settings: Settings) -> str:
     if earlier := settings.extension("dataset").declared("earlier", {}).get(settings.data_hash[:12]):
-        return f"{settings.dataset} ({earlier})"
+        return f"{settings.dataset}, {earlier}"
     return qualified(settings.dataset, {"image_size": settings.image_size})
 
 
@@ -291,7 +292,7 @@ def labelled(arms: Sequence[Arm], baseline: str | None, names: Mapping[str, str]
 
 
 def dataset_order(name: str) -> tuple[int, str]:
-    return (*builtin_datasets(), plain := name.partition(" (")[0]).index(plain), name
+    return (*builtin_datasets(), plain := re.split(r",| \(", name)[0]).index(plain), name
 
 
 def _proxy(own: Settings, searched: Settings) -> Choices:

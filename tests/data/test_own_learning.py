@@ -47,7 +47,7 @@ def test_fault_30_every_router_learns_two_classes_at_its_defaults(router):
 
 
 def test_fault_30_the_cause_is_the_scale_of_the_votes_and_the_collapse_names_it():
-    earlier = {"scale_votes": False, "standardise": "none"}
+    earlier = {"scale_votes": False, "standardise": "none", "read_out": "fixed"}
     run = capsbench.train(router="none", dataset=left_or_right(), max_steps=40, batch_size=16, **earlier, **HERE)
     assert run.metrics.test_accuracy == 0.5 and "--standardise dataset, --scale-votes true" in run.warnings["collapsed"]
     assert not any(resolve({"dataset": name}).scale_votes for name in ("mnist", "cifar10", "parts", "smallnorb"))

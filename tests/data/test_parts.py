@@ -29,7 +29,7 @@ from capsbench.settings.definition import TUNING_SEED
 from capsbench.settings.names import builtin_datasets
 from capsbench.training.evaluation import Evaluator
 
-from helpers import CPU, ROUTERS, fake_record, load, report_of, seeds, tables_of
+from helpers import CPU, ROUTERS, declared, fake_record, load, report_of, seeds, tables_of
 
 WORLD = parts.make_world(RandomState(0))
 TASK = Task((1, 24, 4), 12)
@@ -194,7 +194,9 @@ def test_the_score_by_hand():
     assert (found.by_pass, found.chance, found.from_classes, found.oracle) == ([6.5 / 8], 6 / 8, 6 / 8, None)
 
 
-@pytest.mark.parametrize("choices", [*({"router": name} for name in ROUTERS), {"model": "mlp"}], ids=str)
+@pytest.mark.parametrize(
+    "choices", [*({"router": name} for name in ROUTERS if name != "graph"), {"model": "mlp"}], ids=str
+)
 def test_every_router_and_the_control_take_capsules_and_are_of_a_size(choices):
     network = build_network(resolve({"dataset": "parts"} | choices), TASK)
     assert network(scenes(7).as_split().images).presence.shape == (7, 12)
@@ -202,8 +204,13 @@ def test_every_router_and_the_control_take_capsules_and_are_of_a_size(choices):
     assert weights == pytest.approx(24 * 4 * 12 * 8, rel=0.02)
 
 
+def test_a_router_that_needs_a_grid_has_no_score_on_capsules(cli):
+    assert "needs children on a grid" in cli("run", "--router", "graph", "--dataset", "parts", code=1).err
+    assert [row.settings.router for row in declared(router=["none", "graph"], dataset="parts").rows] == ["none"]
+
+
 def test_the_wide_control_has_512_units_a_layer():
-    network = build_network(resolve({"dataset": "parts", "model": "mlp-wide"}), TASK)
+    network = build_network(resolve({"dataset": "parts", "model": "mlp-wide", "read_out": "fixed"}), TASK)
     assert count_parameters(network) == (96 + 1) * 512 + (512 + 1) * 512 + (512 + 1) * 12
 
 

@@ -19,8 +19,8 @@ def network(task=MNIST, **choices):
 
 
 def test_the_standard_network_has_the_papers_size():
-    assert count_parameters(network(recon_weight=0)) == 6_804_224
-    assert count_parameters(network()) == 8_215_568
+    assert count_parameters(network(recon_weight=0, read_out="fixed")) == 6_804_224
+    assert count_parameters(network(read_out="fixed")) == 8_215_568
     assert 128 * count_flops(resolve({}), MNIST).step == pytest.approx(155e9, rel=0.02)
 
 

@@ -24,7 +24,7 @@ def test_a_run_leaves_its_record_weights_and_predictions(cli, tmp_path):
     record = run(cli, test_limit=355)
     folder = RUNS / record["run_id"]
     assert json.loads((folder / "record.json").read_text()) == record and str(tmp_path) not in json.dumps(record)
-    assert (record["format_version"], record["status"], record["execution"]["kernels"]) == (3, "done", [FASTEST])
+    assert (record["format_version"], record["status"], record["execution"]["kernels"]) == (4, "done", [FASTEST])
     assert hashlib.sha256((folder / "weights.safetensors").read_bytes()).hexdigest() == record["weights_sha256"]
     assert all(value > 0 for name, value in record["metrics"].items() if name != "familiar_accuracy")
     assert {path.name for path in folder.iterdir()} - {"lock"} == {

@@ -25,7 +25,7 @@ HERE = ["--no-mlflow", "--device", "cpu"]
 @pytest.fixture
 def suite(cli, monkeypatch):
     """A tiny one in the leaderboard's place, with its published runs; and a new router."""
-    Path("tiny.toml").write_text(f"{SUITE}channels=8\ntypes=2\nbatch_size=16\nmax_steps=12\ntest_limit=200")
+    Path("tiny.toml").write_text(f"{SUITE}channels=8\ntypes=2\nbatch_size=16\nmax_steps=30\ntest_limit=200")
     for module in ("settings.entry", "api.entries"):
         monkeypatch.setattr(f"capsbench.{module}.SUITES", ["tiny.toml"])
     monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
@@ -54,8 +54,8 @@ def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
 
     seed = next(record for record in records() if record.settings.seed == 1)
     tampered = {
-        "claimed 100.00%, measured": lambda file: file.write_text(
-            json.dumps((old := json.loads(file.read_text())) | {"metrics": old["metrics"] | {"test_accuracy": 1}})
+        "claimed 0.00%, measured": lambda file: file.write_text(
+            json.dumps((old := json.loads(file.read_text())) | {"metrics": old["metrics"] | {"test_accuracy": 0}})
         ),
         "FAIL It has every search": lambda file: shutil.rmtree(file.parent),
         "FAIL Each record": lambda file: file.write_text(json.dumps(json.loads(file.read_text()) | {"step": 99})),

@@ -44,7 +44,7 @@ def without_update(step):
     [(lambda step: step.run_eagerly(), ""), (lambda step: None, "loss of nan"), (without_update, "change the weights")],
 )
 def test_only_a_graph_that_does_what_the_step_does_is_used(replay, complaint, stand_in, capsys):
-    step = training().step
+    step = training(read_out="fixed").step  # whose first steps hardly move the loss
     start, stand_in.work = {name: tensor.clone() for name, tensor in step.state().items()}, lambda: replay(step)
     step._capture(lambda: step.restore(start))
     assert step.graphed == (not complaint) and complaint in capsys.readouterr().err

@@ -28,6 +28,7 @@ CHANGES = {
     "weight_decay": 0.1,
     "schedule": "exponential",
     "loss": "spread",
+    "read_out": "fixed",
     "recon_weight": 0.01,
     "decoder": "unmasked",
     "precision": "bf16",

@@ -57,9 +57,9 @@ def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once
         for arm in study.arms
         if (arm.router, arm.dataset) == ("attention", "fashion-mnist")
     ]
-    assert len({repr(arm.accuracies) for arm in attention if arm.protocol.startswith("small,")}) == 1
+    assert len({repr(arm.accuracies) for arm in attention if arm.protocol.startswith("small (read_out=fixed),")}) == 1
     assert [table.name for table in report.tables if table.name.startswith("probe-pgd-1000-small")] == [
-        "probe-pgd-1000-small-tuned"
+        "probe-pgd-1000-small-read-out-fixed-tuned"
     ]
 
 
