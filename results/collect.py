@@ -13,6 +13,7 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,11 @@ from capsbench.errors import UserError, unknown
 from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.archive import portable
 from capsbench.records.folders import PUBLISHED_DIR, RunFolder, read_document
+from capsbench.records.migration import migrated
 from capsbench.records.packs import PACKS, read_packs
-from capsbench.records.plans import Plan, merged, planned_runs
+from capsbench.records.plans import Plan, merged, save_plan
 from capsbench.records.results import Results, read_results
-from capsbench.records.schema import ProbeResult, Record
+from capsbench.records.schema import ProbeResult, Record, parse
 from capsbench.report.folder import INSPECTED
 from capsbench.report.table import slug
 from capsbench.verdicts.studies import EXPLORATORY
@@ -42,7 +44,7 @@ Fields = dict[str, Any]  # a record as it was stored: one that went through `Rec
 
 
 def collect(results_dir: Path, published: Path) -> None:
-    """A published record or plan is never replaced. A run only gains probes."""
+    """A published record or declaration is never replaced. A run only gains probes, and a plan its runs' ids."""
     trained, before = read_whole(results_dir), read_whole(published)
     if not trained.records and not trained.plans:
         raise UserError(f"There are no runs or plans in {results_dir}.")
@@ -56,11 +58,10 @@ def collect(results_dir: Path, published: Path) -> None:
                 use_weights(folder, record, RunFolder(published / record.run_id))
             runs[record.run_id] = with_probes(runs.get(record.run_id) or stored(folder), folder)
 
-    make_writable_folder(published / "plans")
-    for plan in results_dir.glob("plans/*.json"):
-        if not (published / (name := f"plans/{plan.name}")).exists():
-            write_atomically(published / name, portable(name, plan.read_bytes()))
-    write_packs(runs, published)
+    plans = [parse(Plan, portable("plans/", plan.as_json().encode()), results_dir) for plan in trained.plans]
+    write_packs(runs, [*before.plans, *plans], published)
+    for plan in plans:
+        save_plan(plan, published)
     say(f"Added {counted(len(runs) - count, 'run')}. {published} holds {len(runs):,}.")
 
 
@@ -77,7 +78,8 @@ def withdraw(name: str, published: Path) -> None:
         path.unlink()
     for folder in filter(Path.exists, (published / run_id for run_id in gone)):
         shutil.rmtree(folder)
-    write_packs({run_id: run for run_id, run in packed_runs(published).items() if run_id not in gone}, published)
+    kept = {run_id: run for run_id, run in packed_runs(published).items() if run_id not in gone}
+    write_packs(kept, list(plans.values()), published)
     left = ", ".join(sorted(set(map(name_of, merged(list(plans.values())).values()))))
     say(f"Withdrew {name}, and {counted(len(gone), 'run')}. The studies are now: {left}.")
 
@@ -95,9 +97,7 @@ def name_of(plan: Plan) -> str:
 
 
 def needed_by(plans: Iterable[Plan], results: Results) -> set[str]:
-    """The ids of their runs, and of the searches that chose their rates."""
-    planned = planned_runs([row for plan in plans for row in plan.rows], results.index, with_published=True)
-    return {record.run_id for record in map(results.index.find, planned.tuning + planned.seeds) if record}
+    return {record.run_id for plan in plans for record in results.runs_of(plan.with_ids(results.index))}
 
 
 def packed_runs(results_dir: Path) -> dict[str, Fields]:
@@ -106,7 +106,7 @@ def packed_runs(results_dir: Path) -> dict[str, Fields]:
 
 def stored(folder: RunFolder) -> Fields:
     text = folder.record.read_bytes() if folder.record.exists() else read_packs(folder.path.parent)[folder.path.name][0]
-    fields = without_nulls(json.loads(text := portable(folder.record.name, text)), Record.model_validate_json(text))
+    fields = without_nulls(json.loads(text := portable(folder.record.name, text)), parse(Record, text, folder.path))
     return {"run_id": fields["run_id"]} | {key: rounded(own) if key in CURVES else own for key, own in fields.items()}
 
 
@@ -134,9 +134,9 @@ def with_probes(run: Fields, folder: RunFolder) -> Fields:
     return run | {"probes": list(own.values())} if own else run
 
 
-def write_packs(runs: dict[str, Fields], published: Path) -> None:
+def write_packs(runs: dict[str, Fields], plans: list[Plan], published: Path) -> None:
     """A pack for each study. A run that several share lies with the oldest, so that a new study moves no line."""
-    results = Results([Record(**run) for run in runs.values()], plans=read_results(published).plans)
+    results = Results([Record(**migrated(deepcopy(run))) for run in runs.values()], plans=plans)
     homes: dict[str, str] = {}
     for plan in (plan for plan in results.studies if plan.has_comparisons):
         homes = dict.fromkeys(needed_by([plan], results), slug(name_of(plan))) | homes

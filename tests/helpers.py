@@ -116,7 +116,7 @@ def fake_record(accuracy=0.9, validation=0.9, status="done", hardware=None, name
             for n in range(1, 5)
         ],
         loss_curve=[(10 * n, 1.5 - accuracy + 1 / n) for n in range(1, 5)],
-        matched={"reached": bool(affine), "affine_accuracy": affine} if "affnist" in dataset else None,
+        matched={"mark": 0.992, "reached": bool(affine), "affine_accuracy": affine} if "affnist" in dataset else None,
         data={"image": (1, 28, 28), "classes": list("01"), "train_images": 9, "independent_test_images": 10_000},
         environment={
             "code": {},

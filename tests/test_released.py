@@ -13,7 +13,7 @@ import typer
 
 import capsbench
 from capsbench.cli import app, main
-from capsbench.records.schema import FORMAT_VERSION
+from capsbench.records.migration import FORMAT_VERSION
 
 ROUTER = '''"""A router as the release took it, whose names a base class must leave free."""
 import torch

@@ -51,7 +51,7 @@ def conclude(study: Study, results_dir: Path, out: Path, device: object) -> Repo
         results, View(studies=[str(plan.name)], names=_plain_name(settings.extension("router"), results))
     )
     write_entry(report, out)
-    wanted = {record.run_id for record in _records(plan, results) if record}
+    wanted = {record.run_id for record in trained.runs_of(plan)}
     archive.copy(results_dir, out / RUNS, lambda document: _belongs(document, wanted, plan))
     source = settings.router_source or builtin_source("router", settings.router) or ""
     write_atomically(out / f"{settings.router}.py", source.encode())
@@ -74,7 +74,7 @@ def verify(
     found = list(_checks(plan, results, folder, data_dir))
     yield from found
     if all(finding.is_well for finding in found):
-        seeds = [record for record in _records(plan, results) if record and not record.settings.is_tuning]
+        seeds = [record for record in results.runs_of(plan) if not record.settings.is_tuning]
         if not (chosen := [record for record in seeds if record.metrics and record.run_id.startswith(run or "")]):
             raise UserError(f"The entry has no finished run {run!r}.")
         yield _rerun(random.choice(chosen), plan, folder, data_dir, device)
@@ -104,7 +104,7 @@ def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Itera
         f"It planned {file.name} under the suite's protocol, {covered}.",
     )
     planned = planned_runs(expected.rows, results.index)
-    records = _records(expected, results)
+    records = map(results.index.find, planned.tuning + planned.seeds)
     is_whole = not planned.waiting and all(record and record.is_final for record in records)
     yield Finding(
         is_whole,
@@ -122,7 +122,7 @@ def _rerun(claimed: Record, plan: Plan, folder: Path, data_dir: Path, device: ob
     then, now = again.test_accuracy
     index, dataset = gather_results(folder / RUNS).index, claimed.settings.dataset
     rows = [row for row in plan.rows if (row.settings.method, row.settings.dataset) == (BASELINE, dataset)]
-    found = map(index.find, planned_runs(rows, index, with_published=True).seeds)
+    found = (index.get(run_id) for row in rows for run_id in row.with_ids(index).run_ids.values())
     baseline = [record.metrics.test_accuracy for record in found if record and record.metrics]
     tolerance = plan.study.margin_on(dataset) / 100 + (TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0)
     measured = (
@@ -138,14 +138,10 @@ def _own_rows(plan: Plan) -> list[Row]:
     ]
 
 
-def _records(plan: Plan, results: Results) -> list[Record | None]:
-    planned = planned_runs(plan.rows, results.index)
-    return list(map(results.index.find, planned.tuning + planned.seeds))
-
-
 def _belongs(document: Document, run_ids: set[str], plan: Plan) -> bool:
     if isinstance(document, Plan):
-        return all(row in plan.rows for row in document.rows) and bool(document.study and document.study.entrant)
+        planned = [row.settings for row in plan.rows]
+        return all(row.settings in planned for row in document.rows) and bool(document.study and document.study.entrant)
     if isinstance(document, Bench):
         return any(timed.method == _own_rows(plan)[0].settings.method for timed in document.measurements)
     return isinstance(document, Record) and document.run_id in run_ids

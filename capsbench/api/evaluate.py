@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from capsbench.api.results import probes_frame
 from capsbench.console import progress_bar, quietly, say
 from capsbench.data.catalog import forget_own_data
 from capsbench.errors import NotApplicable, UserError, describe
@@ -17,6 +16,7 @@ from capsbench.model.networks import place
 from capsbench.probes.probe import Probe
 from capsbench.probes.results import Point, probe_version
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, NO_RUNS, RunFolder, find_run, read_runs
+from capsbench.records.frame import probes_frame
 from capsbench.records.schema import ProbeResult, Record
 from capsbench.runs.classes import from_class
 from capsbench.runs.environment import environment

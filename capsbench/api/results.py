@@ -1,22 +1,18 @@
 """Reading results: as DataFrames, or as the report. Free of torch."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from capsbench.api.view import View, reference_to
 from capsbench.console import say
 from capsbench.errors import UserError, without_secrets
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, NO_RUNS, PUBLISHED_DIR
-from capsbench.records.plans import planned_runs
+from capsbench.records.frame import runs_frame
+from capsbench.records.plans import Plan
 from capsbench.records.results import Results, read_results
-from capsbench.records.schema import Metrics, ProbeResult, Record
-from capsbench.settings.definition import CHOICES, EXTENSIBLE
-from capsbench.settings.presets import departures, option_departures
-from capsbench.settings.wording import assignments, qualified
 from capsbench.tracking.reading import read_mlflow
 
 if TYPE_CHECKING:
@@ -25,7 +21,6 @@ if TYPE_CHECKING:
     from capsbench.report.build import Report
 
 Folders = str | Path | Sequence[str | Path] | None
-RUN_COLUMNS = ["run_id", "router", "dataset", "seed", "status", *Metrics.model_fields]
 
 
 def load_results(
@@ -58,7 +53,6 @@ def compare(
     from pandas import DataFrame
 
     from capsbench.verdicts.probes import compare_under, probe_groups
-    from capsbench.verdicts.statistics import EQUIVALENT, UNDECIDED
 
     results = gather_results(results_dir, published, from_mlflow)
     view = View(reference_to(baseline), select, names or {}, [study] if study else [])
@@ -66,28 +60,10 @@ def compare(
     for judged in view.judge(results):
         groups = [g for g in probe_groups(judged.arms) if probe in (g.name, re.split("[@ ]", g.name)[0])]
         for pair in [c for group in groups for c in compare_under(group, judged)] if probe else judged.comparisons:
-            arm, control, differences, verdict, *_ = pair
-            is_level = pair.word in (EQUIVALENT, UNDECIDED)
-            is_itself = arm.router == control.router
-            row = {
-                "protocol": arm.protocol,
-                "dataset": arm.dataset,
-                "router": arm.label if is_itself else arm.router,
-                "baseline": control.label if is_itself else control.router,
-                "difference": fmean(differences) if differences else None,
-                "interval": verdict and verdict.interval,
-                "p": verdict and verdict.p,
-                "n": len(differences),
-                "verdict": f"no detectable difference: {pair.wording}" if is_level else pair.wording,
-            } | ({"probe": pair.probe, "strength": pair.strength} if probe else {})
-            row |= {
-                "study": judged.name,
-                "planned": judged.status == "planned",
-                "margin": judged.statement.margin_on(arm.settings.dataset) / 100,
-            }
-            row |= {"word": pair.word, "seeds_to_decide": verdict and verdict.seeds_to_decide}
+            row = judged.row(pair)
             # Studies may share a comparison, and the first one's verdict stands.
-            rows.setdefault((arm.key, control.key, pair.probe, pair.strength, *sorted(arm.runs), row["margin"]), row)
+            same = pair.arm.key, pair.control.key, pair.probe, pair.strength, *sorted(pair.arm.runs), row["margin"]
+            rows.setdefault(same, row)
     if not rows:
         under = f" under the probe {probe!r}" if probe else ""
         routers = f"{view.baseline} and another router" if view.baseline else "two routers"
@@ -118,49 +94,14 @@ def gather_results(results_dir: Folders, published: bool = False, from_mlflow: s
 
 def _with_published_rivals(results: Results) -> Results:
     """An entry is compared with runs that ship with capsbench."""
-    rows = [row for plan in results.plans for row in plan.rows if row.is_published]
-    if not rows:
+    if not (rows := [row for plan in results.plans for row in plan.rows if row.is_published]):
         return results
-    index = read_results(PUBLISHED_DIR).index
-    planned = planned_runs(rows, index, with_published=True)
-    return results.plus(Results(list(filter(None, map(index.find, planned.tuning + planned.seeds)))))
+    published = read_results(PUBLISHED_DIR)
+    return results.plus(Results(published.runs_of(Plan(rows=rows).with_ids(published.index))))
 
 
 def read_folder(results_dir: Path) -> Results:
     return _name_problems(read_results(results_dir))
-
-
-def runs_frame(records: Iterable[Record]) -> "DataFrame":
-    from pandas import DataFrame
-
-    rows = []
-    for record in sorted(records, key=lambda r: (r.settings.dataset, r.settings.method, r.settings.seed, r.run_id)):
-        settings = record.settings
-        row = record.router_options | settings.model_dump(include=set(CHOICES))
-        row |= {kind: settings.extension(kind).label for kind in EXTENSIBLE} | _names(record)
-        row |= {"status": record.status, "tuning": settings.is_tuning} | dict(record.metrics or {})
-        if (assigned := record.evidence and record.evidence.assignment) and assigned.by_pass:
-            row |= {assigned.name: assigned.by_pass[-1], f"{assigned.name}_by_pass": assigned.by_pass}
-        row |= {"hardware": record.environment and record.environment.hardware.label}
-        rows.append(row | {f"router/{name}": curve[-1][1] for name, curve in record.router_curves.items() if curve})
-    return DataFrame(rows, columns=list(dict.fromkeys([*RUN_COLUMNS, *(name for row in rows for name in row)])))
-
-
-def probes_frame(results: Iterable[tuple[Record, ProbeResult]]) -> "DataFrame":
-    from pandas import DataFrame
-
-    return DataFrame(
-        _names(record) | {"probe": result.probe, "strength": point.strength, "accuracy": None} | point.measures
-        for record, result in results
-        for point in result.points
-    )
-
-
-def _names(record: Record) -> dict[str, Any]:
-    settings = record.settings
-    names = {"run_id": record.run_id, "router": settings.method, "dataset": settings.dataset, "seed": settings.seed}
-    options = assignments(option_departures(settings, record.router_options))
-    return names | {"options": options, "protocol": qualified(settings.preset, departures(settings))}
 
 
 def _name_problems(results: Results) -> Results:

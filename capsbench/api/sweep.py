@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capsbench.api.keywords import as_choices, as_grid
-from capsbench.api.results import runs_frame
 from capsbench.api.view import reference_to
 from capsbench.console import counted, parse_duration, quietly
 from capsbench.errors import UserError
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, read_runs
+from capsbench.records.frame import runs_frame
 from capsbench.runs.run import Runtime
 from capsbench.settings.resources import Cluster, Resources, data_folder
 from capsbench.settings.study import declare

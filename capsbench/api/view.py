@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 from capsbench.console import listed, say
 from capsbench.errors import UserError, unknown
 from capsbench.extensions.finding import builtin, find
-from capsbench.extensions.fingerprint import source_hash
-from capsbench.records.plans import planned_runs
 from capsbench.records.results import Results
 from capsbench.settings.choices import check_choice
 from capsbench.settings.definition import Settings
@@ -53,11 +51,10 @@ class View:
         methods = {method for name in self.routers for method in _methods(name, known)}
         datasets = {n if any(own.dataset == n for own in known) else find_dataset(n).name for n in self.datasets}
         presets = {check_choice("preset", name, from_text=True) for name in self.presets}
-        rows = [row for plan in results.studies if plan.name in self.studies for row in plan.rows]
-        searched = {run.run_id for run in planned_runs(rows, results.index, with_published=True).tuning}
+        planned = {run_id for plan in results.studies if plan.name in self.studies for run_id in plan.ids}
 
         def holds(settings: Settings) -> bool:
-            if rows and settings.is_tuning and settings.run_id not in searched:
+            if planned and settings.is_tuning and settings.run_id not in planned:
                 return False
             wanted = (settings.method, methods), (settings.dataset, datasets), (settings.preset, presets)
             return all(value in allowed for value, allowed in wanted if allowed)
@@ -85,7 +82,7 @@ def reference_to(router: object) -> str | None:
 
 
 def _methods(reference: str, known: Sequence[Settings]) -> set[str]:
-    """A name as the tables show it, or as format 1's did; a name for all its versions; or a file as it is now."""
+    """A name as the tables show it; a name for all its versions; or a file as it is now."""
     if named := {settings.method for settings in known if reference in _names(settings)}:
         return named
     found = find("model" if reference in builtin("model") else "router", reference)
@@ -99,5 +96,4 @@ def _methods(reference: str, known: Sequence[Settings]) -> set[str]:
 
 
 def _names(settings: Settings) -> set[str]:
-    _, name, source, _ = settings.method_extension
-    return {settings.method, name, f"{name}@{source_hash(source)[:6]}"} if source else {name}
+    return {settings.method, settings.method_extension.name}

@@ -80,6 +80,6 @@ class Evidence(Stored):
     coupling_variation: list[float] = []
     dead_capsules: Fraction | None = None
     uniform_accuracy: Fraction | None = None
-    couplings_seen: bool | None = None  # False if the router hides them; format 1 did not look
+    couplings_seen: bool | None = None  # False if the router hides them, and None without a router
     layers: list[LayerEvidence] = []
     assignment: Assignment | None = None

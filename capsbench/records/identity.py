@@ -16,8 +16,7 @@ class RunIndex:
         for record in ordered:
             self._learn_extent(record)
         self._runs: dict[str, Record] = {}
-        for record in ordered:
-            self._runs.setdefault(self.identity(record.settings), record)
+        self._by_id = {r.run_id: self._runs.setdefault(self.identity(r.settings), r) for r in ordered}
 
     @property
     def records(self) -> list[Record]:
@@ -30,6 +29,9 @@ class RunIndex:
     def identity(self, settings: Settings) -> str:
         by_code = self.simplest(settings).with_extension(settings.extension("router"))
         return by_code.model_copy(update={"image_size": None}).run_id  # the data's hash is of the resized images
+
+    def get(self, run_id: str) -> Record | None:
+        return self._by_id.get(run_id)
 
     def find(self, settings: Settings) -> Record | None:
         return self._runs.get(self.identity(settings))

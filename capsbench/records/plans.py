@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from capsbench.files import make_writable_folder, write_atomically
-from capsbench.records.folders import read_documents
+from capsbench.records.folders import read_documents, read_runs
 from capsbench.records.identity import RunIndex
-from capsbench.records.schema import Document
+from capsbench.records.schema import Document, Record
 from capsbench.records.tuning import Alternative, Search, Trial, search
 from capsbench.settings.definition import Option, Settings, digest
 from capsbench.settings.presets import departures
@@ -18,6 +18,7 @@ from capsbench.settings.study import Study
 from capsbench.training.progress import Stored
 
 ABSENT = "absent:"  # starts the data hash of a row whose data set could not be had
+NOT_DECLARED: dict[str, Any] = {"declared": True, "rows": {"__all__": {"trial_ids", "run_ids"}}}
 
 
 class Row(Stored):
@@ -28,7 +29,25 @@ class Row(Stored):
     trials: int = 0  # of that search; 0 for as many as its rate needs
     alternatives: list[Alternative] = []  # that it tries beside rates
     is_published: bool = False  # its runs ship with capsbench, and are not trained again
-    study: str | None = None  # format 2 kept only a study's name, and kept it here
+    trial_ids: list[str] = []  # of its search's runs so far
+    run_ids: dict[int, str] = {}  # by seed, once nothing is left to choose
+
+    @classmethod
+    def of(cls, record: Record) -> "Row":
+        """For a run by itself."""
+        ids = {record.settings.seed: record.run_id}
+        return cls(settings=record.settings, router_options=record.router_options, seeds=[*ids], run_ids=ids)
+
+    def with_ids(self, index: RunIndex) -> "Row":
+        """Those that it holds stand if their runs are there. So no later change to the search can lose them."""
+        if self.run_ids and all(map(index.get, self.run_ids.values())):
+            return self
+        found = self.search(index)
+        runs = [] if found and not found.chosen else self.runs(found.chosen if found else None)
+        trial_ids = [index.adopt(run).run_id for run in found.runs()] if found else []
+        return self.model_copy(
+            update={"trial_ids": trial_ids, "run_ids": {r.seed: index.adopt(r).run_id for r in runs}}
+        )
 
     def search(self, index: RunIndex) -> Search | None:
         return search(self.tuned_on, index, self.trials, self.alternatives) if self.tuned_on else None
@@ -39,13 +58,21 @@ class Row(Stored):
 
 
 class Plan(Document):
-    study: Study | None = None  # formats 1 and 2 have no statement
+    study: Study | None = None
     declared: datetime = datetime.min.replace(tzinfo=UTC)
     rows: list[Row]
 
     @property
     def name(self) -> str | None:
-        return self.study.name if self.study else next((row.study for row in self.rows), None)
+        return self.study.name if self.study else None
+
+    @property
+    def ids(self) -> set[str]:
+        """Of its runs and its trials."""
+        return {run_id for row in self.rows for run_id in (*row.trial_ids, *row.run_ids.values())}
+
+    def with_ids(self, index: RunIndex) -> "Plan":
+        return self.model_copy(update={"rows": [row.with_ids(index) for row in self.rows]})
 
     @property
     def has_comparisons(self) -> bool:
@@ -67,7 +94,7 @@ class Plan(Document):
 
 
 class PlannedRuns(NamedTuple):
-    """Each run once. Seeds go outermost, so that a study cut short is still a whole table."""
+    """What there is to train, each run once. Seeds go outermost, so that a study cut short is still a whole table."""
 
     tuning: list[Settings]  # of its searches so far
     seeds: list[Settings]  # those that need no tuning, or have had it
@@ -75,9 +102,9 @@ class PlannedRuns(NamedTuple):
     abandoned: list[Settings]  # since no trial of their search learned
 
 
-def planned_runs(rows: Iterable[Row], index: RunIndex, with_published: bool = False) -> PlannedRuns:
+def planned_runs(rows: Iterable[Row], index: RunIndex) -> PlannedRuns:
     planned = PlannedRuns([], [], [], [])
-    for row in (row for row in rows if with_published or not row.is_published):
+    for row in (row for row in rows if not row.is_published):
         if not (found := row.search(index)):
             planned.seeds.extend(row.runs())
             continue
@@ -106,11 +133,12 @@ def merged(plans: Sequence[Plan]) -> dict[str, Plan]:
 
 
 def save_plan(plan: Plan, results_dir: Path) -> None:
-    """The first declaration stands, with its date."""
-    path = results_dir / "plans" / f"{digest(plan.model_dump(mode='json', exclude={'declared'}))[:12]}.json"
-    if not read_documents(Plan, [path])[0]:
-        make_writable_folder(path.parent)
-        write_atomically(path, plan.as_json().encode() + b"\n")
+    """With the ids that the folder's runs give it so far. The first declaration's date stands."""
+    stated = plan.model_dump(mode="json", exclude_defaults=True, exclude=NOT_DECLARED)
+    path = results_dir / "plans" / f"{digest(stated)[:12]}.json"
+    first, *_ = *read_documents(Plan, [path])[0], plan
+    make_writable_folder(path.parent)
+    write_atomically(path, first.with_ids(RunIndex(read_runs(results_dir)[0].values())).as_json().encode() + b"\n")
 
 
 def read_plans(results_dir: Path) -> tuple[list[Plan], list[str]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from capsbench.records.bench import Bench, read_benches
 from capsbench.records.folders import RunFolder, read_runs
 from capsbench.records.identity import RunIndex
-from capsbench.records.plans import Plan, merged, planned_runs, read_plans
+from capsbench.records.plans import Plan, merged, read_plans
 from capsbench.records.schema import Record
 
 if TYPE_CHECKING:
@@ -30,13 +30,17 @@ class Results:
 
     @cached_property
     def studies(self) -> list[Plan]:
-        return list(merged(self.plans).values())
+        """Each holds its runs' ids."""
+        return [plan.with_ids(self.index) for plan in merged(self.plans).values()]
+
+    def runs_of(self, plan: Plan) -> list[Record]:
+        """Those that have begun, with its trials."""
+        return list(filter(None, map(self.index.get, sorted(plan.ids))))
 
     def name_studies(self) -> None:
         """Gives each record the studies that planned it."""
         for plan in (plan for plan in self.studies if plan.name):
-            planned = planned_runs(plan.rows, self.index)
-            for record in filter(None, map(self.index.find, planned.tuning + planned.seeds)):
+            for record in self.runs_of(plan):
                 record.studies = list(dict.fromkeys([*record.studies, str(plan.name)]))
 
     def plus(self, other: "Results") -> "Results":

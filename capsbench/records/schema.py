@@ -6,15 +6,16 @@ from itertools import pairwise
 from typing import Literal, TypeVar
 
 from pydantic import Field, ValidationError
+from pydantic_core import from_json
 
 from capsbench.console import counted
 from capsbench.errors import UserError
 from capsbench.probes.results import Evidence, Point, RoutedExample
+from capsbench.records.migration import FORMAT_VERSION, migrated
 from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
 from capsbench.settings.wording import title
 from capsbench.training.progress import Fraction, Progress, Stored
 
-FORMAT_VERSION = 4
 UNEVEN = 1.5  # the largest class over the smallest
 COLLAPSED_SHARE = 0.99  # of the test images, given one class
 FAILED_CAPSULES = 0.5  # of a layer's
@@ -54,6 +55,7 @@ class Data(Stored):
     test_counts: list[int] = []  # of each class
     test_copies: int = 0  # test images that are copies of training images
     pixel_scale: tuple[float, float] | None = None  # the values that became 0 and 255, unless they were those
+    deep_scale: tuple[float, float] | None = None  # for deep images to predict on, if it has no other
     origins: dict[str, str] = {}  # of the splits
 
     @property
@@ -146,6 +148,19 @@ class Record(Document, Progress):
         return title(self.settings, self.router_options)
 
     @property
+    def machine(self) -> str:
+        """The hardware, with any switch that changes its speed."""
+        assert self.environment
+        hardware, execution, settings = self.environment.hardware, self.execution, self.settings
+        may_be_native = hardware.device == "cpu" and settings.has_router and settings.path == "tuned"
+        switches = {
+            "compiled": execution.compiled,
+            "deterministic": execution.deterministic and hardware.device != "cpu",
+            "no native kernels": may_be_native and not any(name.startswith("native") for name in execution.kernels),
+        }
+        return ", ".join([hardware.label, *(name for name, is_on in switches.items() if is_on)])
+
+    @property
     def classifier_parameters(self) -> int | None:
         """All but the decoder's, which classifies nothing. Networks are compared in size by this."""
         if not (self.metrics and self.data):
@@ -216,7 +231,9 @@ def parse(kind: type[D], text: str | bytes, origin: object) -> D:
             raise UserError(
                 f"{origin} has format {version}, and this capsbench reads up to {FORMAT_VERSION}. Upgrade capsbench."
             )
-        return kind.model_validate_json(text)
+        return kind.model_validate(migrated(from_json(text)))
+    except (KeyError, TypeError, AttributeError) as error:  # in a document too damaged to migrate
+        raise Damaged(f"{origin} is damaged ({error!r}).") from error
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))

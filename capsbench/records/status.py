@@ -7,7 +7,6 @@ from capsbench.records.folders import RunFolder
 from capsbench.records.plans import ABSENT, Row, planned_runs
 from capsbench.records.results import Results
 from capsbench.records.schema import Record
-from capsbench.records.tuning import validation_accuracy
 from capsbench.settings.definition import Settings
 
 STATES = ("done", "running", "interrupted", "failed", "diverged", "missing")
@@ -35,7 +34,7 @@ def survey(results: Results, rows: Sequence[Row] | None = None) -> list[RunState
 
 
 def state_of(folder: RunFolder, record: Record) -> tuple[str, str]:
-    if record.settings.is_tuning and (accuracy := validation_accuracy(record)) is not None:
+    if record.settings.is_tuning and record.metrics and (accuracy := record.metrics.validation_accuracy) is not None:
         return "done", f"validation accuracy {accuracy:.2%}"
     if record.metrics and record.status == "done":
         return "done", f"test accuracy {record.metrics.test_accuracy:.2%}"

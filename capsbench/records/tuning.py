@@ -112,10 +112,6 @@ def _untried_rungs(best: Trial, trials: Sequence[Trial], steps: Sequence[float])
     return [rung for rung in near if rung not in own and abs(rung) <= FARTHEST]
 
 
-def validation_accuracy(record: Record | None) -> float | None:
-    return record.metrics.validation_accuracy if record and record.metrics else None
-
-
 def validation_score(record: Record | None) -> float | None:
     """The verdicts' measure, on the validation images. None for a run that diverged, or collapsed on them."""
     if not (record and record.metrics and record.data):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 
 from capsbench.console import listed
 from capsbench.records.schema import LEAKED
@@ -22,10 +21,10 @@ def spread_note(arms: Sequence[Arm]) -> str:
 
 
 def accuracy(arm: Arm) -> Entry:
-    entry = summary(arm, attrgetter("metrics.test_accuracy"), full=True)
+    entry = summary(arm, "test_accuracy", full=True)
     parts = [entry.text] if arm.done else []
     if arm.is_uneven:
-        parts.append(f"balanced {summary(arm, attrgetter('metrics.balanced_accuracy')).text}")
+        parts.append(f"balanced {summary(arm, 'balanced_accuracy').text}")
     if arm.done and (tuning := arm.tuning) and not tuning.is_search and arm.value_of(tuning.setting) is not None:
         parts.append(f"{tuning.setting}={typed(arm.value_of(tuning.setting))} (of {len(tuning.scores)})")
     parts += ["tuning failed"] if arm.tuning and arm.tuning.has_failed else []
@@ -121,7 +120,7 @@ def value_label(arm: Arm, axis: tuple[str, ...]) -> str:
 
 
 def reconstruction_table(arms: Sequence[Arm]) -> Table:
-    error = partial(summary, read=attrgetter("metrics.reconstruction_mse"), scale=1, digits=4, full=True)
+    error = partial(summary, column="reconstruction_mse", scale=1, digits=4, full=True)
     decoding = [arm for arm in arms if arm.done and arm.settings.has_decoder]
     table = by_arm("reconstruction", "Reconstruction error", decoding, {"Error": error})
     return replace(table, notes=["Mean squared error for each test pixel in [0, 1], decoded from the predicted class."])
@@ -129,13 +128,13 @@ def reconstruction_table(arms: Sequence[Arm]) -> Table:
 
 def affine_table(arms: Sequence[Arm]) -> Table:
     def at_match(arm: Arm) -> Entry:
-        entry = summary(arm, attrgetter("matched.affine_accuracy"), full=True)
+        entry = summary(arm, "matched_accuracy", full=True)
         never = len(arm.done) - (entry.n or 0)
         text = "never reached" if not entry.n else f"{entry.text}, {never} never" if never else entry.text
         return entry._replace(text=text)
 
     columns = {
-        "Familiar, at the end": lambda arm: summary(arm, attrgetter("metrics.familiar_accuracy"), full=True),
+        "Familiar, at the end": lambda arm: summary(arm, "familiar_accuracy", full=True),
         "Affine, at the end": accuracy,
     }
     shown = [arm for arm in arms if arm.done and arm.done[0].matched]

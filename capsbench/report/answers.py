@@ -80,14 +80,9 @@ def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]
     return found
 
 
-def findings(study: JudgedStudy) -> list[str]:
-    """A line for each data set."""
-    lines = []
-    for dataset, own in group((c for c in study.comparisons if c.arm.runs), _dataset).items():
-        by_verdict = group(sorted(own, key=lambda c: list(SENTENCES).index(c.word)), lambda c: c.wording)
-        parts = [f"{wording.capitalize()}: {', '.join(map(_mention, alike))}." for wording, alike in by_verdict.items()]
-        lines.append(f"{dataset}, {study.title}. {' '.join(parts)}")
-    return lines
+def findings(study: JudgedStudy, benches: Sequence[Bench]) -> list[str]:
+    """Its answers, as a paragraph for each data set."""
+    return [" ".join([lead, *sentences]) for lead, sentences in answers(study, benches).items()]
 
 
 def supported(study: JudgedStudy) -> set[Arm]:
@@ -151,21 +146,13 @@ def _lead(standing: Standing) -> str:
 
 
 def _sentence(comparison: Comparison, benches: Sequence[Bench]) -> str:
-    arm, control, _, verdict, *_ = comparison
+    arm, control, differences, verdict, *_ = comparison
     ratio, needed = step_time_ratio(arm, control, benches), seeds_to_decide(comparison)
-    facts = [*_facts(comparison), *(comparison.caveats if verdict else ())]
+    facts = [f"{signed(100 * fmean(differences))} points"] if differences else []
+    facts += [f"n={len(differences)}", *comparison.troubles, *(comparison.caveats if verdict else ())]
     facts.append("speed not measured" if ratio is None else f"{ratio:.1f}× the time")
     advice = f"; {needed} seeds would decide" if needed else ""
     return f"{SENTENCES[comparison.word].format(arm.label, control.label)}: {', '.join(facts)}{advice}."
-
-
-def _mention(comparison: Comparison) -> str:
-    return f"{comparison.arm.label} against {comparison.control.label} ({', '.join(_facts(comparison))})"
-
-
-def _facts(comparison: Comparison) -> list[str]:
-    size = [f"{signed(100 * fmean(comparison.differences))} points"] if comparison.differences else []
-    return [*size, f"n={len(comparison.differences)}", *comparison.troubles]
 
 
 def _dataset(comparison: Comparison) -> str:

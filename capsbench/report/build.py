@@ -86,7 +86,7 @@ def build_report(
 
     return Report(
         list(studies),
-        [line for study in studies for line in findings(study)] or [NO_VERDICTS],
+        [f"{study.title}. {line}" for study in studies for line in findings(study, results.benches)] or [NO_VERDICTS],
         sorted(tables, key=lambda table: table.section != "leaderboard"),
         results.problems,
         {study: methods(study) for study in studies},

@@ -221,7 +221,7 @@ def _row(claim: PublishedFigure, arms: Sequence[Arm], predictions: Predictions) 
 
 def _accuracies(claim: PublishedFigure, arm: Arm, predictions: Predictions) -> list[float]:
     if claim.measure == "matched":
-        return [r.matched.affine_accuracy for r in arm.done if r.matched and r.matched.affine_accuracy is not None]
+        return list(arm.values("matched_accuracy").values())
     if claim.measure == "ensemble":
         members = [found for record in arm.done if (found := predictions(record))]
         teams = [members[start : start + ENSEMBLE] for start in range(0, len(members) - ENSEMBLE + 1, ENSEMBLE)]

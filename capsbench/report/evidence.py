@@ -1,21 +1,21 @@
 """The tables of what routing does, and of what rearranged parts do to a prediction."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from statistics import fmean
 
 from capsbench.probes.results import AMONG, Assignment, Evidence, LayerEvidence
 from capsbench.report.accuracy import accuracy
-from capsbench.report.table import BLANK, Entry, Table, by_arm, summary
+from capsbench.report.table import BLANK, Entry, Table, by_arm, mean_of, summary
 from capsbench.verdicts.arms import Arm, group
 
 
 def routing_table(arms: Sequence[Arm]) -> Table:
     columns = {
-        "Entropy by pass": _if_seen(_by_pass("coupling_entropy")),
-        "Variation by pass": _if_seen(_by_pass("coupling_variation")),
+        "Entropy by pass": _if_seen(partial(_by_pass, "evidence/coupling_entropy")),
+        "Variation by pass": _if_seen(partial(_by_pass, "evidence/coupling_variation")),
         "Dead (%)": _mean("dead_capsules"),
         "Accuracy (%)": _mean("accuracy"),
         "Forced uniform (%)": _if_seen(_mean("uniform_accuracy")),
@@ -43,18 +43,14 @@ def assignment_table(arms: Sequence[Arm]) -> Table:
         shares = [100 * share for found in assignments(own, owners) if (share := getattr(found, name)) is not None]
         return Entry(f"{fmean(shares):.1f}", fmean(shares)) if shares else Entry(BLANK)
 
-    def by_pass(arm: Arm) -> Entry:
-        passes = zip(*(own.by_pass or () for own in assignments([arm], owners)), strict=False)
-        means = [100 * fmean(shares) for shares in passes]
-        return Entry(", ".join(f"{mean:.1f}" for mean in means), means[-1], arm=arm) if means else Entry(BLANK)
-
     rows, owners = [], is_among_owners(arms)
+    column = "assignment_by_pass" if owners else "assignment_among_all_by_pass"
     scored = [arm for arm in arms if any(found.assignment for found in evidence_of(arm))]
     for dataset, own in group(scored, lambda arm: arm.column).items():
         oracle = [Entry("oracle"), mark(own, "oracle_accuracy"), mark(own, "oracle")]
         guesses = {"guess from the true classes": "from_classes", "chance": "chance"}
         above = [oracle] if oracle[1].text != BLANK else []
-        routers = [[Entry(arm.label), accuracy(arm), by_pass(arm)] for arm in own]
+        routers = [[Entry(arm.label), accuracy(arm), _by_pass(column, arm, 100, 1)] for arm in own]
         below = [[Entry(label), Entry(BLANK), mark(own, name)] for label, name in guesses.items()]
         rows += [[Entry(dataset), *row] for row in (*above, *routers, *below)]
     note = (
@@ -81,19 +77,17 @@ def assignments(arms: Sequence[Arm], among_owners: bool) -> list[Assignment]:
 def layers_table(arms: Sequence[Arm]) -> Table:
     """A row for each routed layer of a stack."""
 
-    def mean(
-        read: Callable[[LayerEvidence], float | None], scale: float = 100, digits: int = 1
-    ) -> Callable[[Arm], Entry]:
-        return lambda c: summary(c, lambda r: read(r.evidence.layers[layers[c]]) if r.evidence else None, scale, digits)
+    def mean(read: Callable[[LayerEvidence], float | None], scale: float, digits: int, arm: Arm) -> Entry:
+        found = {r.settings.seed: read(r.evidence.layers[layers[arm]]) for r in arm.done if r.evidence}
+        return mean_of(arm, found, scale, digits)
 
     stacks = [arm for arm in arms if arm.settings.capsule_layers > 1 and arm.done]
     layers = {replace(arm): number for arm in stacks for number in range(len(evidence_of(arm)[0].layers))}
-    columns = {
+    shares = {"Dead (%)": "dead", "Saturated (%)": "saturated", "Forced uniform (%)": "accuracy"}
+    columns: dict[str, Callable[[Arm], Entry]] = {
         "Layer": lambda arm: Entry(str(layers[arm] + 1)),
-        "Entropy": mean(lambda layer: layer.entropy[-1] if layer.entropy else None, scale=1, digits=3),
-        "Dead (%)": mean(attrgetter("dead")),
-        "Saturated (%)": mean(attrgetter("saturated")),
-        "Forced uniform (%)": mean(attrgetter("accuracy")),
+        "Entropy": partial(mean, lambda layer: layer.entropy[-1] if layer.entropy else None, 1, 3),
+        **{column: partial(mean, attrgetter(name), 100, 1) for column, name in shares.items()},
     }
     table = by_arm("layers", "Each routed layer", list(layers), columns)
     note = (
@@ -128,8 +122,7 @@ def evidence_of(arm: Arm) -> list[Evidence]:
 
 
 def _was_seen(arm: Arm) -> bool:
-    may_hide = re.search(r"\.(weighted|dense|weight)\b", arm.settings.router_source or "")
-    return all(not may_hide if found.couplings_seen is None else found.couplings_seen for found in evidence_of(arm))
+    return all(arm.values("evidence/couplings_seen").values())
 
 
 def _if_seen(entry: Callable[[Arm], Entry]) -> Callable[[Arm], Entry]:
@@ -137,12 +130,9 @@ def _if_seen(entry: Callable[[Arm], Entry]) -> Callable[[Arm], Entry]:
 
 
 def _mean(name: str, scale: float = 100, digits: int = 1) -> Callable[[Arm], Entry]:
-    return lambda arm: summary(arm, lambda record: getattr(record.evidence, name, None), scale, digits)
+    return partial(summary, column=f"evidence/{name}", scale=scale, digits=digits)
 
 
-def _by_pass(name: str) -> Callable[[Arm], Entry]:
-    def entry(arm: Arm) -> Entry:
-        means = [fmean(values) for values in zip(*map(attrgetter(name), evidence_of(arm)), strict=False)]
-        return Entry(", ".join(f"{mean:.3f}" for mean in means), means[-1], arm=arm) if means else Entry(BLANK)
-
-    return entry
+def _by_pass(column: str, arm: Arm, scale: float = 1, digits: int = 3) -> Entry:
+    means = [scale * fmean(values) for values in zip(*arm.values(column).values(), strict=False)]
+    return Entry(", ".join(f"{mean:.{digits}f}" for mean in means), means[-1], arm=arm) if means else Entry(BLANK)

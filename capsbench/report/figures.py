@@ -9,21 +9,21 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capsbench.probes.results import AMONG
+from capsbench.records.frame import measures
 from capsbench.records.schema import Record
-from capsbench.records.tuning import validation_accuracy
+from capsbench.records.tuning import validation_score
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
 from capsbench.report.build import Report, distinct_name, has_new_arms, is_probed_first
 from capsbench.report.evidence import evidence_of, is_among_owners
 from capsbench.report.leaderboard import relative_times
 from capsbench.report.probes import ONE_ATTACK_NOTE
-from capsbench.report.speed import by_coverage, had_device_alone, throughputs
-from capsbench.report.speed import machine as machine_of
+from capsbench.report.speed import by_coverage, throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import slug
 from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import typed
-from capsbench.verdicts.arms import Arm, group, metrics_of
+from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.probes import ProbeGroup, probe_groups
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -59,7 +59,7 @@ def draw_figures(
     """Of these studies, by default all. None stands for the tuning. `taken` are names that they must not have."""
     everyone = [arm for arms in (*(study.arms for study in report.studies), *report.tuning.values()) for arm in arms]
     colours, taken = router_colours(arm.settings.method for arm in everyone), set(taken)
-    rates = _each_run(lambda r: [(r.settings.lr, 100 * a) for a in [validation_accuracy(r)] if a is not None])
+    rates = _each_run(lambda r: [(r.settings.lr, 100 * a) for a in [validation_score(r)] if a is not None])
     tuning = Chart("tuning", "The tuning", drawing.rates, "Learning rate", "Validation accuracy (%)", rates)
     for study in studies or [*report.studies, None]:
         if study is None:
@@ -152,22 +152,23 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
 
 def _with_step_times(chart: Chart, arms: Sequence[Arm]) -> Chart:
     """Of the runs on the machine that made the most."""
-    name, runs = max(group((r for arm in arms for r in arm.done), machine_of).items(), key=lambda own: len(own[1]))
+    name, runs = max(
+        group((r for arm in arms for r in arm.done), lambda r: r.machine).items(), key=lambda own: len(own[1])
+    )
 
     def times(arm: Arm) -> Points:
         place = (children := _difficulty(arm)[CHILDREN]), typed(children)
-        timed = [record for record in arm.done if machine_of(record) == name and arm.label != ORACLE]
+        timed = [record for record in arm.done if record.machine == name and arm.label != ORACLE]
         return [(place, 1000 * record.train_seconds / record.step) for record in timed]
 
     caption = f"Test accuracy, and the time of a training step on {name}, against the number of children"
-    warning = "" if all(map(had_device_alone, runs)) else "Runs shared that device, so the times are rough."
+    warning = "Runs shared that device, so the times are rough." * any(not measures(run)["alone"] for run in runs)
     return chart._replace(caption=caption, below=times, y_below=STEP_TIME, warning=warning)
 
 
 def _difficulty(arm: Arm) -> dict[str, float]:
     """A data set whose test scenes are unlike its others is on no ladder."""
-    is_unlike = metrics_of(arm.done[0]).familiar_accuracy is not None
-    return {} if is_unlike else arm.settings.extension("dataset").declared("difficulty", {})
+    return {} if arm.values("familiar_accuracy") else arm.settings.extension("dataset").declared("difficulty", {})
 
 
 def _differences(study: JudgedStudy) -> Chart:
@@ -206,6 +207,9 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
     def under(probe: ProbeGroup, record: Record) -> Points:
         return [(strength, 100 * accuracy) for strength, accuracy in probe.curve(record).items()]
 
+    def accuracies(arm: Arm) -> Points:
+        return [(100 * accuracy, None) for accuracy in arm.accuracies.values()]
+
     def speeds(machine: str, arm: Arm) -> Points:
         found = throughputs(arm, benches).get(machine, {})
         return [(speed, 100 * arm.accuracies[seed]) for seed, speed in found.items()]
@@ -216,7 +220,6 @@ def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup
         )
 
     benches, owners = by_coverage(arms, report.benches), is_among_owners(arms)
-    accuracies = _each_run(lambda record: [(100 * metrics_of(record).test_accuracy, None)])
     yield Chart("accuracy", "Test accuracy", drawing.rows, ACCURACY, "", accuracies, None, EACH_SEED)
     for machine in sorted({machine for arm in arms for machine in throughputs(arm, report.benches)}):
         caption = f"Accuracy against throughput on {machine}"

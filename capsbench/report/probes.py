@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from capsbench.report.table import Entry, Table, slug, summary
+from capsbench.report.table import Entry, Table, mean_of, slug
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import Arm
 from capsbench.verdicts.probes import ProbeGroup
@@ -16,7 +16,7 @@ def probe_table(probes: ProbeGroup, arms: Sequence[Arm]) -> Table:
     """For the arms of one study."""
 
     def at(arm: Arm, strength: float) -> Entry:
-        return summary(arm, lambda record: probes.curve(record).get(strength), digits=1, full=True)
+        return mean_of(arm, {r.settings.seed: probes.curve(r).get(strength) for r in arm.done}, digits=1, full=True)
 
     probed = [arm for arm in arms if any(map(probes.curve, arm.done))]
     strengths = sorted({strength for arm in probed for record in arm.done for strength in probes.curve(record)})

@@ -3,33 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from statistics import fmean, median
 
 from capsbench.records.bench import Bench, Measurement
-from capsbench.records.schema import Record
-from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, slug, summary
+from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, mean_of, slug, summary
 from capsbench.settings.presets import preset_of
 from capsbench.settings.wording import qualified
-from capsbench.verdicts.arms import Arm, metrics_of
+from capsbench.verdicts.arms import Arm
 
 # Settings that a benchmark either matches, or that leave the time of a step as it is.
 BENCHMARKED = {"preset", "batch_size", "capsule_layers", "chosen", "lr", "epochs", "max_steps", "test_limit"}
 BENCHMARKED |= {"redraw", "read_out"}
-
-
-def machine(record: Record) -> str:
-    """The hardware, with any switch that changes its speed."""
-    assert record.environment
-    hardware, execution = record.environment.hardware, record.execution
-    switches = {"compiled": execution.compiled, "deterministic": execution.deterministic and hardware.device != "cpu"}
-    may_be_native = hardware.device == "cpu" and record.settings.has_router and record.settings.path == "tuned"
-    switches["no native kernels"] = may_be_native and not any(name.startswith("native") for name in execution.kernels)
-    return ", ".join([hardware.label, *(name for name, is_on in switches.items() if is_on)])
-
-
-def had_device_alone(record: Record) -> bool:
-    return record.environment is not None and not record.environment.hardware.shared
 
 
 def by_coverage(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Bench]:
@@ -40,8 +24,8 @@ def by_coverage(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Bench]:
 def throughputs(arm: Arm, benches: Sequence[Bench]) -> dict[str, dict[int, float]]:
     """By machine and seed: from runs that had their device alone, or else from the last benchmark of that step."""
     found: dict[str, dict[int, float]] = {}
-    for record in filter(had_device_alone, arm.done):
-        found.setdefault(machine(record), {})[record.settings.seed] = metrics_of(record).train_images_per_second
+    for seed, speed in arm.values("train_images_per_second", where="alone").items():
+        found.setdefault(arm.rows[seed]["machine"], {})[seed] = speed
     for bench, timed in _benchmarked(arm, benches) if not found else ():
         speed = timed.size.batch / timed.timings["step"].median
         found[f"{bench.environment.hardware.label}, by benchmark"] = dict.fromkeys(arm.accuracies, speed)
@@ -99,27 +83,24 @@ def throughput_tables(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Tab
 
 
 def cost_tables(arms: Sequence[Arm], benches: Sequence[Bench] = ()) -> list[Table]:
-    def speed(name: str) -> Callable[[Arm], Entry]:
-        def read(record: Record) -> float | None:
-            return getattr(metrics_of(record), name) if had_device_alone(record) else None
-
-        return lambda arm: summary(arm, read, scale=1, digits=0, full=True)
+    def speed(column: str, arm: Arm) -> Entry:
+        return mean_of(arm, arm.values(column, where="alone"), scale=1, digits=0, full=True)
 
     def flops(arm: Arm) -> Entry:
         counted = next((timed.flops for _, timed in _benchmarked(arm, benches)), None)
-        return summary(arm, lambda record: metrics_of(record).flops or counted, 1e-6, 1)
+        return mean_of(arm, dict.fromkeys(arm.rows, counted) | arm.values("flops"), 1e-6, 1)
 
-    columns = {
-        "Training (images/s)": speed("train_images_per_second"),
-        "Inference (images/s)": speed("inference_images_per_second"),
-        "Peak memory (MB)": lambda arm: summary(arm, attrgetter("metrics.peak_memory_bytes"), 1e-6, 0),
-        "Parameters": lambda arm: summary(arm, attrgetter("classifier_parameters"), 1, 0),
+    columns: dict[str, Callable[[Arm], Entry]] = {
+        "Training (images/s)": partial(speed, "train_images_per_second"),
+        "Inference (images/s)": partial(speed, "inference_images_per_second"),
+        "Peak memory (MB)": lambda arm: summary(arm, "peak_memory_bytes", 1e-6, 0),
+        "Parameters": lambda arm: summary(arm, "classifier_parameters", 1, 0),
         "MFLOPs": flops,
     }
     note = "Speeds leave out warm-up, and all runs that shared their device."
     tables = []
-    for name in sorted({machine(record) for arm in arms for record in arm.done}):
-        here = [replace(c, runs={r.settings.seed: r for r in c.done if machine(r) == name}) for c in arms]
+    for name in sorted({record.machine for arm in arms for record in arm.done}):
+        here = [replace(c, runs={r.settings.seed: r for r in c.done if r.machine == name}) for c in arms]
         costs = by_arm(f"cost-{slug(name)}", f"Cost on {name}", [arm for arm in here if arm.runs], columns)
         units = (
             "Memory: the tensors of one step, and on CUDA the libraries' workspaces. Parameters: without the decoder. "

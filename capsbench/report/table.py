@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from capsbench.records.schema import Record
 from capsbench.settings.definition import digest
 from capsbench.verdicts.arms import Arm, dataset_order, group
 from capsbench.verdicts.studies import JudgedStudy
@@ -83,11 +82,14 @@ def in_points(interval: tuple[float, float]) -> str:
     return "[{}, {}]".format(*(signed(100 * end, 2 if round(100 * end, 2) or not end else 3) for end in interval))
 
 
-def summary(
-    arm: Arm, read: Callable[[Record], float | None], scale: float = 100, digits: int = 2, full: bool = False
-) -> Entry:
-    """The mean over an arm's finished runs. `full` adds the sample standard deviation and n."""
-    by_seed = {record.settings.seed: scale * value for record in arm.done if (value := read(record)) is not None}
+def summary(arm: Arm, column: str, scale: float = 100, digits: int = 2, full: bool = False) -> Entry:
+    """Of a column of the frame, over an arm's finished runs."""
+    return mean_of(arm, arm.values(column), scale, digits, full)
+
+
+def mean_of(arm: Arm, found: Mapping[int, Any], scale: float = 100, digits: int = 2, full: bool = False) -> Entry:
+    """Of a value for each seed that has one. `full` adds the sample standard deviation and n."""
+    by_seed = {seed: scale * value for seed, value in found.items() if value is not None}
     if not (values := list(by_seed.values())):
         return Entry(BLANK, arm=arm)
     mean, spread = fmean(values), stdev(values) if len(values) > 1 else None

@@ -19,8 +19,7 @@ NOTE = (
 
 def tuning_arms(index: RunIndex, baseline: str, names: Mapping[str, str]) -> dict[str, list[Arm]]:
     """One for each trial, by the protocol of its search."""
-    tuning = (record for record in index.records if record.settings.is_tuning)
-    rows = [Row(settings=r.settings, router_options=r.router_options, seeds=[r.settings.seed]) for r in tuning]
+    rows = [Row.of(record) for record in index.records if record.settings.is_tuning]
     arms = arms_of(rows, index, dataset_names(record.settings for record in index.records))
     by_protocol = group(arms, lambda arm: protocol_name(without(arm.conditions, "lr", "loss")))
     return {

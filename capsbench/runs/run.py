@@ -31,7 +31,8 @@ from capsbench.probes.assignment import score_assignment
 from capsbench.probes.evidence import gather_evidence
 from capsbench.probes.routes import EXAMPLES, routed_examples
 from capsbench.records.folders import RunFolder
-from capsbench.records.schema import FORMAT_VERSION, Couplings, Data, Execution, Metrics, Record
+from capsbench.records.migration import FORMAT_VERSION
+from capsbench.records.schema import Couplings, Data, Execution, Metrics, Record
 from capsbench.runs.environment import environment
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import all_options

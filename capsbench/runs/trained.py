@@ -28,7 +28,6 @@ from capsbench.runs.tensors import load_weights
 from capsbench.training.device import one_at_a_time
 from capsbench.training.evaluation import predicted
 
-FORMAT_1_SCALE = (0, 65535)  # such a run read 16-bit images by their container
 SLACK = 0.35  # beyond [0, 1], for a caller's own noise or attack
 
 
@@ -88,7 +87,7 @@ class TrainedModel(nn.Module):
         colours, height, width = self.data.image
         full = self.data.uncropped or (height, width)
         top, left = (full[0] - height) // 2, (full[1] - width) // 2
-        scale = self.data.pixel_scale or (FORMAT_1_SCALE if self.record.format_version == 1 else None)
+        scale = self.data.pixel_scale or self.data.deep_scale
         if colours not in (1, 3) and (bands := self._bands(given, colours)):
             images = torch.cat([as_bytes(own[None], scale or _own_scale(own), full) for own in bands])
             return to_pixels(images[:, top : top + height, left : left + width]).to(device)

@@ -97,7 +97,7 @@ class Settings(BaseModel):
 
     options: dict[str, Option] = {}  # the router's own, where they differ from its defaults
     router_source: str | None = None  # the whole file, for a router that is not built in
-    router_fingerprint: str | None = None  # of its code. Runs of formats 1 and 2 are named by the text itself.
+    router_fingerprint: str | None = None  # of its code. Without one, a run is named by the text itself.
     router_path: str | None = None
     sources: dict[str, str] = {}  # the same for the other kinds of extension
     paths: dict[str, str] = {}

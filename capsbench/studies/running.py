@@ -124,6 +124,7 @@ def _run_plan(
                 else:
                     run_here(runs, runtime, stop, watcher)
             tried |= {run.run_id for run in runs}
+    save_plan(plan, results_dir)
     results = read_results(results_dir)
     for problem in results.problems:
         say(f"Left out: {problem}")

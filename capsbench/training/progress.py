@@ -25,7 +25,7 @@ class Epoch(Stored):
 class Matched(Stored):
     """With unfamiliar test images: the first epoch at which validation accuracy reached the data set's mark."""
 
-    mark: Fraction = 0.992  # format 1 knew only affNIST's
+    mark: Fraction
     reached: bool = False
     epoch: int | None = None
     affine_accuracy: Fraction | None = None

@@ -10,10 +10,11 @@ from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 from capsbench.errors import UserError
+from capsbench.records.frame import measures
 from capsbench.records.identity import RunIndex
 from capsbench.records.plans import ABSENT, Row
-from capsbench.records.schema import Metrics, Record
-from capsbench.records.tuning import Search, validation_accuracy, validation_score
+from capsbench.records.schema import Record
+from capsbench.records.tuning import Search, validation_score
 from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, Settings
@@ -88,25 +89,33 @@ class Arm:
     def done(self) -> list[Record]:
         return [record for _, record in sorted(self.runs.items()) if record.status == "done"]
 
+    @cached_property
+    def rows(self) -> dict[int, dict[str, Any]]:
+        """Of its finished runs in the frame, by seed."""
+        return {record.settings.seed: measures(record) for record in self.done}
+
+    def values(self, column: str, where: str | None = None) -> dict[int, Any]:
+        """By seed, from the rows that have one, and in which the column `where` is true."""
+        rows = ((seed, row) for seed, row in self.rows.items() if where is None or row.get(where))
+        return {seed: row[column] for seed, row in rows if row.get(column) is not None}
+
     @property
     def is_uneven(self) -> bool:
-        return any(record.data and record.data.is_uneven for record in self.done)
+        return any(self.values("uneven").values())
 
     @property
     def accuracies(self) -> dict[int, float]:
-        return {record.settings.seed: metrics_of(record).test_accuracy for record in self.done}
+        return self.values("test_accuracy")
 
     @cached_property
     def scores(self) -> dict[int, float]:
         """What verdicts go by: balanced accuracy if the classes are uneven, and nothing from a collapsed run."""
-        measure = "balanced_accuracy" if self.is_uneven else "test_accuracy"
-        found = {record.settings.seed: getattr(record.metrics, measure) for record in self.done if record.has_learned}
-        return {seed: score for seed, score in found.items() if score is not None}
+        return self.values("balanced_accuracy" if self.is_uneven else "test_accuracy", where="learned")
 
     @property
     def test_images(self) -> int:
         """That are independent trials."""
-        return max([record.data.independent_test_images or 1 for record in self.done if record.data], default=1)
+        return max(self.values("independent_test_images").values(), default=1)
 
     @property
     def unfilled(self) -> list[int]:
@@ -169,11 +178,6 @@ class Arm:
         return matrix_command(choices | {"seed": ",".join(map(str, sorted(seeds)))})
 
 
-def metrics_of(record: Record) -> Metrics:
-    assert record.metrics
-    return record.metrics
-
-
 def group(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
     groups = defaultdict(list)
     for item in items:
@@ -208,7 +212,7 @@ def _dataset_name(settings: Settings) -> str:
 
 
 def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -> list[Arm]:
-    """Each has the runs of its rows' seeds, and no others."""
+    """Each has the runs whose ids its rows hold, and no others."""
     arms: dict[tuple[str, str, str], Arm] = {}
     for row in rows:
         settings, found = index.simplest(row.settings), row.search(index)
@@ -222,9 +226,7 @@ def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -
             (settings.preset, same, repr(choice)), Arm(settings, row.router_options, dataset, set(), {}, tuning)
         )
         arm.seeds.update(row.seeds)
-        for run in row.runs(chosen) if chosen or not found else ():
-            if record := index.find(run):
-                arm.runs[run.seed] = record
+        arm.runs |= {seed: record for seed, run_id in row.run_ids.items() if (record := index.get(run_id))}
     return list(arms.values())
 
 
@@ -306,11 +308,7 @@ def _proxy(own: Settings, searched: Settings) -> Choices:
 
 
 def _validation(arm: Arm) -> dict[int, float]:
-    scores = {seed: 0.0 for seed, record in arm.runs.items() if record.status == "diverged"}
-    for record in arm.done:
-        if (accuracy := validation_accuracy(record)) is None:
-            raise UserError(
-                f"The run {record.run_id} held out no validation images, so nothing can be selected on them."
-            )
-        scores[record.settings.seed] = accuracy
-    return scores
+    scores = arm.values("validation_accuracy")
+    if lacking := [record.run_id for record in arm.done if record.settings.seed not in scores]:
+        raise UserError(f"The run {lacking[0]} held out no validation images, so nothing can be selected on them.")
+    return {seed: 0.0 for seed, record in arm.runs.items() if record.status == "diverged"} | scores

@@ -1,11 +1,10 @@
 """What the papers conclude, as tests that a shorter study can make. Each rule was fixed before its runs ended."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from capsbench.records.schema import Record
-from capsbench.verdicts.arms import Arm, group, metrics_of
+from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.probes import ATTACK_UNIT, probe_groups
 from capsbench.verdicts.statistics import LEAST_PAIRS, UNDECIDED, paired_interval
 from capsbench.verdicts.studies import JudgedStudy
@@ -89,8 +88,7 @@ def judge_claims(study: JudgedStudy) -> Iterator[Outcome]:
 
 def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
     """Supported if the 95% interval of the contrast lies above zero, and contradicted if it lies below."""
-    measure = _under_attack(arms) if claim.is_attacked else lambda record: metrics_of(record).test_accuracy
-    scores = [{s: value for s in arm.scores if (value := measure(arm.runs[s])) is not None} for arm in arms]
+    scores = _under_attack(arms) if claim.is_attacked else [arm.values("test_accuracy", "learned") for arm in arms]
     seeds = sorted(set.intersection(*map(set, scores)))
     weights = claim.contrast.values()
     differences = [sum(weight * own[seed] for weight, own in zip(weights, scores, strict=True)) for seed in seeds]
@@ -98,7 +96,7 @@ def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
         return Outcome(claim, arms, differences, None, f"no verdict (under {LEAST_PAIRS} seeds)")
     low, high = paired_interval(differences, 1 / (ATTACKED_IMAGES if claim.is_attacked else arms[0].test_images))
     verdict = SUPPORTED if low > 0 else CONTRADICTED if high < 0 else UNDECIDED
-    familiar = [fmean(metrics_of(arm.runs[seed]).familiar_accuracy or 0 for seed in seeds) for arm in arms]
+    familiar = [fmean(arm.values("familiar_accuracy").get(seed, 0) for seed in seeds) for arm in arms]
     if max(familiar) - min(familiar) > LIKE_FAMILIAR:
         verdict = f"{UNDECIDED}: familiar accuracies differ by {100 * (max(familiar) - min(familiar)):.2f}"
     elif claim.gap and 100 * high < claim.gap and verdict != CONTRADICTED:
@@ -106,7 +104,8 @@ def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
     return Outcome(claim, arms, differences, (low, high), verdict)
 
 
-def _under_attack(arms: Sequence[Arm]) -> Callable[[Record], float | None]:
+def _under_attack(arms: Sequence[Arm]) -> list[dict[int, float]]:
     """Each network's lowest accuracy under any attack that applies to it."""
     attacks = [own for own in probe_groups(arms) if (own.unit, own.images) == (ATTACK_UNIT, ATTACKED_IMAGES)]
-    return lambda record: attacks[0].curve(record).get(EPSILON) if attacks else None
+    curves = [{seed: attacks[0].curve(arm.runs[seed]) for seed in arm.scores if attacks} for arm in arms]
+    return [{seed: curve[EPSILON] for seed, curve in own.items() if EPSILON in curve} for own in curves]

@@ -35,6 +35,10 @@ class Comparison(NamedTuple):
         return self.verdict.word if self.verdict else None
 
     @property
+    def difference(self) -> float | None:
+        return fmean(self.differences) if self.differences else None
+
+    @property
     def wording(self) -> str:
         if self.verdict is None:
             is_spoilt = any(COLLAPSED in trouble for trouble in self.troubles)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from capsbench.errors import unknown
 from capsbench.records.plans import Row
@@ -68,6 +68,28 @@ class JudgedStudy:
         """Whether it is a suite, or an entry to one."""
         return self.status == "planned" and bool(self.statement.version or self.statement.entrant)
 
+    def row(self, comparison: Comparison) -> dict[str, Any]:
+        """One of its verdicts, as a row of `compare`'s table."""
+        arm, control, differences, verdict, *_ = comparison
+        is_itself = arm.router == control.router
+        return {
+            "protocol": arm.protocol,
+            "dataset": arm.dataset,
+            "router": arm.label if is_itself else arm.router,
+            "baseline": control.label if is_itself else control.router,
+            "difference": comparison.difference,
+            "interval": verdict and verdict.interval,
+            "p": verdict and verdict.p,
+            "n": len(differences),
+            "verdict": comparison.wording,
+            **({"probe": comparison.probe, "strength": comparison.strength} if comparison.probe else {}),
+            "study": self.name,
+            "planned": self.status == "planned",
+            "margin": self.statement.margin_on(arm.settings.dataset) / 100,
+            "word": comparison.word,
+            "seeds_to_decide": verdict and verdict.seeds_to_decide,
+        }
+
     @property
     def baseline(self) -> str:
         """As tables name it."""
@@ -85,7 +107,7 @@ def judge_studies(
         plan.name: (plan.study, arms_of(plan.rows, index, datasets)) for plan in results.studies if plan.has_comparisons
     }
     loose_rows = [row for plan in results.studies if not plan.has_comparisons for row in plan.rows]
-    planned = {record.run_id for arm in arms_of(rows, index, datasets) for record in arm.runs.values()}
+    planned = {record.run_id for plan in results.studies for record in results.runs_of(plan)}
     loose_rows += [_row_of(r, results) for r in index.records if r.run_id not in planned and not r.settings.is_tuning]
     everything = arms_of([row for row in rows + loose_rows if row.seeds != [TUNING_SEED]], index, datasets)
     covered = {(arm.key, seed) for _, arms in declared.values() for arm in arms for seed in arm.seeds}
@@ -161,7 +183,7 @@ def _row_of(record: Record, results: Results) -> Row:
     """A run that no plan names counts as tuned if a search on its own settings chose its rate."""
     settings, chosen = record.settings, search(record.settings, results.index).chosen
     tuned_on = settings if chosen and chosen.rate == settings.lr else None
-    return Row(settings=settings, router_options=record.router_options, seeds=[settings.seed], tuned_on=tuned_on)
+    return Row.of(record).model_copy(update={"tuned_on": tuned_on})
 
 
 def _older_versions(records: Sequence[Record]) -> dict[str, str]:

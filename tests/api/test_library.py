@@ -47,7 +47,7 @@ def test_compare_gives_the_reports_verdicts():
     gains = {"none": [0, 0, 0], "em": [0.02, 0.021, 0.019], "dynamic": [0.01, -0.01, 0.003], "static": [0.5]}
     store(fake_record(0.4 + gain, router=name, seed=seed) for name in gains for seed, gain in enumerate(gains[name]))
     found = capsbench.compare().set_index("router")
-    words = ["no detectable difference: undecided (untuned)", "better (untuned)", "no verdict (under 3 seeds)"]
+    words = ["undecided (untuned)", "better (untuned)", "no verdict (under 3 seeds)"]
     assert found.verdict.tolist() == words and found.n.tolist() == [3, 3, 1]
     reach = 4.302653 * 0.001 / 3**0.5
     assert found.difference["em"] == pytest.approx(0.02) and found.p["em"] == pytest.approx(2 * 0.000832, rel=0.01)

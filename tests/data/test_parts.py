@@ -16,12 +16,12 @@ from sklearn.neural_network import MLPClassifier
 import capsbench
 from capsbench import Capsules, Router, Truth, UserError, squash
 from capsbench.api.reproduce import reproduce
-from capsbench.api.results import runs_frame
 from capsbench.data.catalog import data_hash
 from capsbench.data.scenes import as_scenes
 from capsbench.model.networks import Task, build_network, count_parameters
 from capsbench.probes.assignment import score_assignment
 from capsbench.probes.results import Assignment
+from capsbench.records.frame import runs_frame
 from capsbench.report.figures import draw_figures
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import resolve

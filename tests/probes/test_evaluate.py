@@ -106,7 +106,7 @@ def test_verdicts_under_a_probe_are_paired_and_corrected_over_strengths(cli):
         store_probe(record, "noise", accuracies)
         store_probe(record, "blur", accuracies, weights="earlier")
     found = capsbench.compare(probe="noise")
-    assert found.verdict.tolist() == ["no detectable difference: equivalent (untuned)", "better (untuned)"]
+    assert found.verdict.tolist() == ["equivalent (untuned)", "better (untuned)"]
     assert found.difference.tolist() == pytest.approx([0, 0.21]) and found.p[1] == pytest.approx(2 * 7.55e-4, rel=0.01)
     (RUNS / record.run_id / "probes/fgsm-9.json").write_text("{")
     result = cli("report", "--format", "markdown")

@@ -3,34 +3,74 @@
 import json
 import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 import capsbench
 from capsbench.data.catalog import data_hash
+from capsbench.data.scenes import overlay, to_pixels
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import read_results
+from capsbench.runs.prepare import prepare
 from capsbench.runs.tensors import load_checkpoint
 
-from helpers import ROOT, RUNS, records
+from helpers import ROOT, RUNS, records, report_of
 
 PUBLISHED = ROOT / "results/published"
 NUMBER = re.compile(r"[-−]?\d+(?:\.\d+)?")
-FLAGS = "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --device cpu"
-FLAGS += " --read-out fixed"
+FLAGS = (
+    "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --test-limit 20"
+)
+HERE = [*FLAGS.split(), "--device", "cpu", "--read-out", "fixed"]  # with the changelog's upgrade step
 
 
-def test_runs_of_format_1_keep_their_names_load_and_resume(cli):
-    shutil.copytree(Path(__file__).with_name("format-1"), RUNS)
-    done, interrupted = sorted(records(), key=lambda record: record.status)
-    assert "already done" in cli("run", *FLAGS.split()).err
-    assert capsbench.load(done.run_id)(torch.rand(2, 1, 19, 19)).presence.shape == (2, 10)
-    resumed = json.loads(cli("run", *FLAGS.split(), "--seed", 1, "--no-mlflow", "--json").out)
-    assert (resumed["run_id"], resumed["execution"]["resumed_at_steps"]) == (interrupted.run_id, [15])
+@pytest.fixture(params=[1, 2, 3])
+def stored(request):
+    """What that format's release left: a study, copies of its built-in files as extensions, a stopped run and MLflow."""
+    shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.tar.xz"), filter="data")
+    assert {record.format_version for record in records()} == {request.param}
+    return [record for record in records() if record.status == "done"]
+
+
+def test_stored_weights_and_extensions_give_what_they_gave(stored):
+    assert len(stored) >= 3 and any(record.settings.router_source for record in stored)
+    for record in stored:
+        model, then = capsbench.load(record.run_id, trust_source=True), read_results(RUNS).predictions(record)
+        images = overlay(to_pixels(prepare(record.settings, Path()).test.images))
+        assert record.run_id == record.settings.run_id
+        torch.testing.assert_close(model(images).presence, torch.tensor(then["presence"]), rtol=1e-3, atol=1e-5)
+
+
+def test_a_stored_run_is_found_done_and_a_stored_checkpoint_resumes(stored, cli):
+    (stopped,) = (record for record in records() if record.status == "running")
+    assert "already done" in cli("run", *HERE, "--router", "none", "--no-mlflow").err
+    resumed = json.loads(cli("run", *HERE, "--router", "mine.py", "--seed", 1, "--no-mlflow", "--json").out)
+    assert (resumed["run_id"], resumed["execution"]["resumed_at_steps"]) == (stopped.run_id, [11])
     assert resumed["execution"]["kernels"] == ["torch"]  # as it began
+
+
+def test_a_stored_study_reports_with_the_commands_that_find_its_runs(stored, cli):
+    arms = [arm for study in report_of(read_results(RUNS)).studies for arm in study.arms]
+    (inverted,) = (arm for arm in arms if arm.settings.router == "inverted")
+    assert inverted.router == "inverted (iterations=3, sized_weights=false)" and "missing" not in cli("status").out
+    assert " 0 to run" in cli(*shlex.split(inverted.command([0]))[1:], "--no-mlflow").err
+    assert {record.run_id for arm in arms for record in arm.done} == {record.run_id for record in stored}
+
+
+def test_a_stored_mlflow_store_reads_whole_and_syncs(stored, cli):
+    def accuracies(**source):
+        done = capsbench.load_results(**source).dropna(subset="test_accuracy")
+        return done[["run_id", "test_accuracy"]].to_numpy().tolist()
+
+    uri = f"sqlite:///{RUNS.resolve()}/mlflow.db"
+    assert accuracies(from_mlflow=uri) == accuracies()
+    cli("sync")
+    assert accuracies(from_mlflow=uri) == accuracies()
 
 
 def test_the_published_records_are_whole_and_on_the_real_data():
@@ -50,7 +90,7 @@ def test_the_numbers_in_the_docs_and_tables_are_those_of_the_published_records()
         assert NUMBER.findall(page.read_text(encoding="utf-8")) == NUMBER.findall(text), f"run `make published`: {page}"
 
 
-def test_a_loaded_checkpoint_is_not_mapped_so_that_windows_can_replace_it():
-    folder = RunFolder(Path(__file__).with_name("format-1") / "e297155613ca")
+def test_a_loaded_checkpoint_is_not_mapped_so_that_windows_can_replace_it(stored):
+    folder = RunFolder(next(RUNS.resolve().glob("*/checkpoint.safetensors")).parent)
     _, state = load_checkpoint(folder)
     assert state and str(folder.checkpoint) not in {mapped.path for mapped in psutil.Process().memory_maps()}

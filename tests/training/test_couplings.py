@@ -8,6 +8,7 @@ import torch
 import capsbench
 from capsbench import Capsules, Router, Shape, squash
 from capsbench.probes.evidence import gather_evidence
+from capsbench.records.schema import Record, parse
 from capsbench.routing.couplings import UniformVotes, hides_couplings, watch_couplings
 
 from helpers import ROUTERS, fake_record, report_of, trained
@@ -76,10 +77,13 @@ def test_the_evidence_holds_the_true_entropy_or_none():
     assert (found[1].couplings_seen, found[1].coupling_entropy, found[1].uniform_accuracy) == (False, [], None)
 
 
-@pytest.mark.parametrize(("seen", "shown"), [(True, "1.000, 0.900"), (False, "not measured"), (None, "not measured")])
-def test_the_report_says_when_couplings_were_not_measured(seen, shown):
+@pytest.mark.parametrize(
+    ("seen", "version", "shown"), [(True, 4, "1.000, 0.900"), (False, 4, "not measured"), (None, 1, "not measured")]
+)
+def test_the_report_says_when_couplings_were_not_measured(seen, version, shown):
     record = fake_record()
     record.settings = record.settings.model_copy(update={"router_source": "votes.weighted(c)"})
-    record.evidence.couplings_seen = seen
+    record.evidence.couplings_seen, record.format_version = seen, version
+    record = parse(Record, record.model_dump_json(), "a test")
     (table,) = (table for table in report_of([record]).tables if table.name == "routing")
     assert table.rows[0][2].text == shown

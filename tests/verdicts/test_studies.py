@@ -128,7 +128,7 @@ def test_flags_declare_a_study_that_status_the_report_and_mlflow_all_read(cli):
 
 
 def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli):
-    shutil.copytree(Path(__file__).parents[1] / "records/format-2", RUNS)
+    shutil.copytree(Path(__file__).parents[1] / "records/tuned-format-2", RUNS)
     (found,) = capsbench.compare().itertuples()
     assert (found.study, found.router, found.n) == ("exploratory", "mine@c471de", 2)  # one collapsed
     assert found.protocol.endswith("tuned") and "missing" not in cli("status").out
