@@ -5,13 +5,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from capsbench.data.arrays import from_arrays, load_npz
+from capsbench.data.cells import SUFFIXES
 from capsbench.data.dataset import Dataset, Split, content_hash
 from capsbench.data.download import Archive, fetch
 from capsbench.data.folders import load_folder
 from capsbench.data.given import as_arrays
 from capsbench.data.hugging_face import holds_hugging_face, read_hugging_face
 from capsbench.data.source import DataSource
-from capsbench.data.tables import SUFFIXES
 from capsbench.data.torchvision_sets import torchvision_splits
 from capsbench.errors import UserError, describe
 from capsbench.extensions.finding import TORCHVISION, Extension

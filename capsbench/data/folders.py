@@ -8,10 +8,10 @@ import torch
 from capsbench.console import counted, progress_bar, say
 from capsbench.data.arrays import from_arrays
 from capsbench.data.assembly import Labelled, divide
-from capsbench.data.cells import pixel_table
 from capsbench.data.dataset import Dataset
 from capsbench.data.images import DEFAULT_SIDE, as_tensor, read_bands, read_image
 from capsbench.data.layouts import by_folders
+from capsbench.data.pixel_tables import pixel_table, pixel_tables
 from capsbench.data.pixels import notice_clipping, scale_for
 from capsbench.data.roles import TRAIN
 from capsbench.data.tables import by_tables, tables_in
@@ -23,13 +23,10 @@ from capsbench.limits import require_memory
 def load_folder(path: Path, side: int | None, group: str | None = None) -> Dataset:
     """`path` is a folder, or a table in one."""
     if not path.is_dir() and (arrays := pixel_table(path)):
-        return from_arrays(dict(zip("xy", arrays.values(), strict=True)), path, side, group)
+        return from_arrays(arrays, path, side, group)
     tree, masks = Tree.read(path if path.is_dir() else path.parent).without_masks()
-    if path.is_dir() and not tree.all_images():
-        tables = [own for file in tables_in(tree) if (own := pixel_table(file))]
-        if names := {name for own in tables for name in own}:
-            joined = {name: np.concatenate([own[name] for own in tables if name in own]) for name in sorted(names)}
-            return from_arrays(joined, path, side, group)
+    if path.is_dir() and not tree.all_images() and (arrays := pixel_tables(tables_in(tree))):
+        return from_arrays(arrays, path, side, group)
     if masks:
         say(f"Left out {counted(len(masks), 'mask')}, such as {masks[0]}.")
     listings = by_tables(tree, None if path.is_dir() else path, group) or _by_folders(tree)

@@ -11,10 +11,9 @@ import numpy as np
 from capsbench.console import say
 from capsbench.data.arrays import CLASS_NAMES, IMAGE_WORDS
 from capsbench.data.images import stack_pictures
-from capsbench.data.roles import TEST, TRAIN, VALIDATION, label_rank, point_out_groups, role_of, words
+from capsbench.data.roles import SPLIT_NAMES, TRAIN, label_rank, point_out_groups, role_of, words
 from capsbench.errors import UserError, describe, unknown
 
-SPLIT_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
 SAVED = ("dataset_dict.json", "state.json")  # by `save_to_disk`
 
 

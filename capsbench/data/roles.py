@@ -13,6 +13,7 @@ _WORDS = {
     TEST: "test|testing|tst|holdout",
     UNLABELLED: "pred|predict|predictions?|unlabell?ed|submission",
 }
+SPLIT_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}  # as in an .npz file
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "species", "breed", "diagnosis", "dx", "y")
 GROUP_NAMES = "patient|subject|participant|person|speaker|writer|user|animal|lesion|case|slide|video|session|group"
 

@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from capsbench.console import counted, say
-from capsbench.data.cells import read_rows
+from capsbench.data.cells import SUFFIXES, Cells
 from capsbench.data.layouts import labelled_splits
 from capsbench.data.roles import (
     LABEL_NAMES,
@@ -23,8 +24,6 @@ from capsbench.data.roles import (
 from capsbench.data.tree import Listing, Tree, composed
 from capsbench.errors import UserError, unknown
 from capsbench.extensions.finding import letters
-
-SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 
 class Row(NamedTuple):
@@ -60,8 +59,8 @@ class LabelTable:
         self.path = path
         self.finder = finder
         self.role = role_of(path.stem) or finder.role(path)
-        rows, self.is_unicode = read_rows(path)
-        self.columns = [list(column) for column in zip(*rows, strict=True)]
+        self.cells = Cells(path)
+        self.columns = [list(column) for column in zip_longest(*self.cells.rows, fillvalue="")]
         # A column of row numbers or of classes can name some images too; theirs names the most.
         self.named = [
             {
@@ -78,11 +77,10 @@ class LabelTable:
         ]
         self.file_column = merit.index(max(merit)) if merit else 0
         self.is_of_images = (
-            bool(rows) and 2 * len(self.named[self.file_column]) >= len(set(self.columns[self.file_column])) > 1
+            bool(merit) and 2 * len(self.named[self.file_column]) >= len(set(self.columns[self.file_column])) > 1
         )
-        has_header = self.is_of_images and not finder.find(rows[0][self.file_column], self.role)
-        self.header = rows[0] if has_header else [f"column {n + 1}" for n in range(len(self.columns))]
-        self.columns = [column[1:] if has_header else column for column in self.columns]
+        has_header = self.is_of_images and not finder.find(self.names[0], self.role)
+        self.header = [column.pop(0) if has_header else f"column {n}" for n, column in enumerate(self.columns, 1)]
 
     def restates_folders(self) -> bool:
         """Whether its labels, or else any column, only say again what folder each image is in."""
@@ -120,7 +118,7 @@ class LabelTable:
             if len(files := self.finder.find(name, role)) != 1:
                 cause = f"is both {files[0]} and {files[1]}" if files else f"is not in {self.finder.root}"
                 advice = "" if files else " A table has one line of headings, and then only lines for images."
-                advice = advice if self.is_unicode or name.isascii() else " Save it as UTF-8."
+                advice = advice if self.cells.is_unicode or name.isascii() else " Save it as UTF-8."
                 raise UserError(f"{self.path} names the image {name!r}, which {cause}.{advice}")
             role = role or self.finder.role(files[0]) or TRAIN
             if not label and role == TRAIN:
@@ -141,12 +139,7 @@ class LabelTable:
                     f"{self.path} gives an image several labels, {label!r}, and each must have one. "
                     "If that is one class, join its words with _."
                 )
-        foreign = [] if self.is_unicode else [label for label in tokens if not label.isascii()]
-        # Other encodings, read as the Western one, give runs of accents and signs.
-        if any(re.search(r"[\x80-\xbf×÷\u0100-\uffff]|[^\0-\x7f]{3}|\b[^\0-\x7f]+\b", label) for label in foreign):
-            raise UserError(f"{self.path} is not UTF-8, so its labels cannot be read. Save it as CSV UTF-8.")
-        if foreign:
-            say(f"{self.path.name} is not UTF-8. If {foreign[0]!r} is not what it says, save it as CSV UTF-8.")
+        self.cells.check_spelling(labels)
 
     def _rank(self, column: int) -> tuple[int, int] | None:
         return label_rank(self.header[column])

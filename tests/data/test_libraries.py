@@ -161,6 +161,45 @@ def test_fault_36_a_table_of_pixels(cli):
     assert "test       6 from x_test" in cli("data", "kaggle").out
 
 
+def pixel_lines(labels):
+    rows = [[label, *noise(number, 1, 8).ravel()] for number, label in enumerate(labels)]
+    return [",".join(map(str, row)) for row in [["label", *(f"pixel{n}" for n in range(64))], *rows]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "change"),
+    [
+        ("utf-8-sig", lambda text: text.replace("\n", "\r\n")),
+        ("utf-16", lambda text: text.replace(",", "\t")),
+        ("utf-16-le", lambda text: f"Drinks, 2026\n\n{text}"),
+        ("cp1252", lambda text: "sep=;\n" + text.replace(",", ";")),
+        ("utf-8", lambda text: text.replace("é,", "e\u0301 ,", 2)),
+        ("utf-8", lambda text: text.replace("\n", "\nrow,")),
+    ],
+    ids=["BOM", "UTF-16", "title", "Western", "space and loose accent", "row names"],
+)
+def test_however_a_table_of_pixels_was_saved_it_reads_as_its_arrays_do(encoding, change):
+    labels = ["café", "None"] * 5
+    Path("set.csv").write_bytes(change("\n".join(pixel_lines(labels))).encode(encoding))
+    assert read("set.csv") == given((np.stack([noise(number, 1, 8) for number in range(10)]), labels))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("1" + ",7" * 63 + ",#DIV/0!", "a pixel that is no number.*#DIV/0!"),
+        ("1" + ",7" * 63, "a pixel that is no number"),
+        ("1" + ",7" * 65, "more cells"),
+        ("NA" + ",7" * 64, "no label"),
+    ],
+    ids=["error value", "short", "long", "unlabelled"],
+)
+def test_what_is_wrong_with_a_table_of_pixels_is_named_with_its_row(row, cause):
+    Path("set.csv").write_text("\n".join([*pixel_lines([0, 1] * 5), row]))
+    with pytest.raises(UserError, match=f"Image 11 of .*set.csv has {cause}"):
+        read("set.csv")
+
+
 def test_torchvisions_data_sets_by_name(cli, monkeypatch):
     monkeypatch.setattr("torchvision.datasets.utils._get_redirect_url", lambda url, **_: url)
     monkeypatch.setattr(
