@@ -1,18 +1,18 @@
 """A user's data set as image files, labelled by their folders or by a table."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from capsbench.console import counted, progress_bar, say
+from capsbench.console import counted, say
 from capsbench.data.arrays import from_arrays
 from capsbench.data.assembly import Labelled, divide
 from capsbench.data.dataset import Dataset
-from capsbench.data.images import DEFAULT_SIDE, as_tensor, read_bands, read_image
+from capsbench.data.images import DEFAULT_SIDE, Stack, read_bands
 from capsbench.data.layouts import by_folders
 from capsbench.data.pixel_tables import pixel_table, pixel_tables
-from capsbench.data.pixels import notice_clipping, scale_for
 from capsbench.data.roles import TRAIN
 from capsbench.data.tables import by_tables, tables_in
 from capsbench.data.tree import Listing, Tree
@@ -65,30 +65,14 @@ def _bands(listings: dict[str, Listing], group: str | None) -> dict[str, np.ndar
 
 def _read(listings: dict[str, Listing], path: Path, side: int) -> Dataset:
     files = [file for listing in listings.values() for _, file in listing.files]
-    require_memory(path, len(files) * side * side * 3, "Use a smaller --image-size, or fewer images.")
-
-    images = torch.empty(len(files), side, side, 3, dtype=torch.uint8)
-    contents = {}
-    sizes = set()
-    deep = {}
-    with progress_bar() as bar:
-        for row, file in enumerate(bar.track(files, description="Reading images")):
-            image, size, contents[file], extent = read_image(file, side, side)
-            images[row] = as_tensor(image)
-            sizes.add(size)
-            if extent:
-                deep[row] = extent
-        parts = {
-            role: Labelled(origin, [label for label, _ in own], [contents[file] for _, file in own], groups)
-            for role, (origin, own, groups) in listings.items()
-        }
-        division, scale = divide(parts, path), None
-        if deep:  # their one scale is known only now
-            scale = scale_for([deep[row] for row in division.members[TRAIN].tolist() if row in deep] or deep.values())
-            notice_clipping(deep.values(), scale)
-            for row in bar.track(deep, description="Scaling images"):
-                images[row] = as_tensor(read_image(files[row], side, side, scale).image)
-    if (images == images[..., :1]).all():
-        images = images[..., :1]
-    least, most = ("{}x{}".format(*pick(sizes, key=lambda size: (size[0] * size[1], size))) for pick in (min, max))
-    return division.dataset(images, scale, least if least == most else f"{least} to {most}")
+    stack = Stack(files, (side, side), path)
+    contents = dict(zip(files, stack.contents, strict=True))
+    parts = {
+        role: Labelled(origin, [label for label, _ in own], [contents[file] for _, file in own], groups)
+        for role, (origin, own, groups) in listings.items()
+    }
+    division = divide(parts, path)
+    scale = stack.put_on_one_scale(division.members[TRAIN].tolist())
+    sizes = [f"{height}x{width}" for height, width in sorted(stack.own_sizes, key=lambda size: (math.prod(size), size))]
+    span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
+    return division.dataset(torch.from_numpy(stack.grey_if_all_are()), scale, span)

@@ -1,7 +1,7 @@
 """Reading users' images, in the same way for training and for prediction."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -52,6 +52,40 @@ def read_image(
     return Picture(image.resize((width, height), Image.Resampling.BILINEAR), image.size[::-1], content, values)
 
 
+class Stack:
+    """Many images, read to one size."""
+
+    def __init__(self, sources: Sequence[Any], size: tuple[int, int], what: object) -> None:
+        require_memory(what, 3 * len(sources) * size[0] * size[1], "Use a smaller --image-size, or fewer images.")
+        self.sources, self.size = sources, size
+        self.rgb = np.empty((len(sources), *size, 3), np.uint8)
+        self.contents: list[bytes] = []
+        self.own_sizes: set[tuple[int, int]] = set()
+        self.deep: dict[int, Range] = {}
+        with progress_bar() as bar:
+            for row, source in enumerate(bar.track(sources, description="Reading images")):
+                image, own_size, content, values = read_image(source, *size)
+                self.rgb[row] = np.asarray(image)
+                self.contents.append(content)
+                self.own_sizes.add(own_size)
+                if values:
+                    self.deep[row] = values
+
+    def put_on_one_scale(self, training: Iterable[int]) -> Range | None:
+        """Deep images are read again, as their scale is known only once the training images are."""
+        if not self.deep:
+            return None
+        scale = scale_for([self.deep[row] for row in training if row in self.deep] or self.deep.values())
+        notice_clipping(self.deep.values(), scale)
+        with progress_bar() as bar:
+            for row in bar.track(self.deep, description="Scaling images"):
+                self.rgb[row] = np.asarray(read_image(self.sources[row], *self.size, scale).image)
+        return scale
+
+    def grey_if_all_are(self) -> np.ndarray:
+        return self.rgb[..., :1] if (self.rgb == self.rgb[..., :1]).all() else self.rgb
+
+
 def stack_pictures(splits: Sequence[Sequence[Any]], side: int | None) -> list[np.ndarray]:
     """Pillow images, files or their bytes, as [N, H, W, C] for each split. If they differ in size, they are resized."""
     pictures = [picture for own in splits for picture in own]
@@ -62,18 +96,11 @@ def stack_pictures(splits: Sequence[Sequence[Any]], side: int | None) -> list[np
         return np.split(np.stack(pictures), ends)
     own_size = read_image(pictures[0], 1, 1).size
     size = own_size if not side and max(own_size) <= 2 * DEFAULT_SIDE else (side or DEFAULT_SIDE,) * 2
-    require_memory("The data", 3 * len(pictures) * size[0] * size[1], "Use a smaller image_size, or fewer images.")
-    with progress_bar() as bar:
-        read = [read_image(picture, *size) for picture in bar.track(pictures, description="Reading images")]
-    if not side and size == own_size != (DEFAULT_SIDE,) * 2 and len({picture.size for picture in read}) > 1:
+    stack = Stack(pictures, size, "The data")
+    if not side and size == own_size != (DEFAULT_SIDE,) * 2 and len(stack.own_sizes) > 1:
         return stack_pictures(splits, DEFAULT_SIDE)
-    if deep := {number: picture.extent for number, picture in enumerate(read) if picture.extent}:
-        scale = scale_for([found for number, found in deep.items() if number < len(splits[0])] or deep.values())
-        notice_clipping(deep.values(), scale)
-        read = [read_image(pictures[n], *size, scale) if n in deep else picture for n, picture in enumerate(read)]
-    images = np.stack([np.asarray(picture.image) for picture in read])
-    is_rgb = getattr(pictures[0], "mode", "") == "RGB"
-    return np.split(images[..., :1] if not is_rgb and (images == images[..., :1]).all() else images, ends)
+    stack.put_on_one_scale(range(len(splits[0])))
+    return np.split(stack.rgb if getattr(pictures[0], "mode", "") == "RGB" else stack.grey_if_all_are(), ends)
 
 
 def read_bands(path: Path) -> np.ndarray | None:
@@ -87,7 +114,7 @@ def read_bands(path: Path) -> np.ndarray | None:
     return None
 
 
-def as_tensor(image: Image.Image, colours: int = 3) -> Tensor:
+def as_tensor(image: Image.Image, colours: int) -> Tensor:
     """uint8 [H, W, colours]. Each eye of a stereo pair sees the same."""
     pixels = torch.from_numpy(np.atleast_3d(np.array(image if colours == 3 else image.convert("L"))))
     return pixels.expand(-1, -1, colours)

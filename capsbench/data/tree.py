@@ -30,7 +30,7 @@ class Tree(NamedTuple):
     def read(cls, path: Path) -> "Tree":
         readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
         tree = cls(path, [], [], [])
-        for entry in sorted(path.iterdir(), key=name_of):
+        for entry in sorted(path.iterdir(), key=lambda entry: composed(entry.name)):
             if entry.name.startswith((".", "~$")) or entry.name.lower() in CLUTTER:
                 continue
             if entry.is_dir():
@@ -54,7 +54,7 @@ class Tree(NamedTuple):
 
     @property
     def name(self) -> str:
-        return name_of(self.path)
+        return composed(self.path.name)
 
     @property
     def branches(self) -> list["Tree"]:
@@ -72,10 +72,6 @@ class Tree(NamedTuple):
         """Past any folders that only hold the next, as unpacking leaves them."""
         branches = self.branches
         return branches[0].unwrapped() if len(branches) == 1 and branches[0].branches else self
-
-
-def name_of(path: Path) -> str:
-    return composed(path.name)
 
 
 def composed(text: str) -> str:
