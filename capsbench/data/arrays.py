@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capsbench.console import say
-from capsbench.data.assembly import Labelled, divide
-from capsbench.data.capsules import CAPSULES, from_capsules, holds_capsules, wholes_in
+from capsbench.data.assembly import Division, Labelled, divide
+from capsbench.data.capsules import CAPSULES, as_capsules, holds_capsules, scene_labels, truth_in, wholes_in
 from capsbench.data.dataset import Dataset
 from capsbench.data.pixels import BYTES, Range, extent, notice_clipping, scale_for, to_levels
 from capsbench.data.roles import TEST, TRAIN, VALIDATION, point_out_groups, role_of, words
@@ -58,43 +58,45 @@ def is_capsules_file(path: Path) -> bool:
 def from_arrays(
     arrays: dict[str, np.ndarray], path: Path | str, side: int | None = None, group: str | None = None
 ) -> Dataset:
-    images, parts, pairs = [], {}, _pairs(arrays, path)
-
-    def groups_of(role: str) -> list[str] | None:
-        own = arrays.get(_groups_in(arrays, group).get(role, ""))
-        if group and (own is None or own.shape != arrays[pairs[role][1]].shape[:1]):
-            raise UserError(f"{path} needs an array {group}, with one value for each {role} image.")
-        return None if own is None else own.astype(str).tolist()
-
-    if holds_capsules(pairs[TRAIN]):
-        return from_capsules(arrays, pairs, path, groups_of)
+    inputs, parts, pairs = {}, {}, _pairs(arrays, path)
+    are_capsules = holds_capsules(pairs[TRAIN])
+    noun = "scenes" if are_capsules else "images"
     for role, (x_name, y_name) in pairs.items():
-        x = _channels_last(arrays[x_name], f"{x_name} in {path}")
-        y = _labels(arrays[y_name], f"{y_name} in {path}")
+        x = (as_capsules if are_capsules else _channels_last)(arrays[x_name], f"{x_name} in {path}")
+        y = (scene_labels if are_capsules else _labels)(arrays[y_name], f"{y_name} in {path}")
         if len(x) != len(y):
-            raise UserError(f"{x_name} in {path} has {len(x):,} images for {len(y):,} labels.")
-        if role != TRAIN and set(y) == {-1}:
+            raise UserError(f"{x_name} in {path} has {len(x):,} {noun} for {len(y):,} labels.")
+        if role != TRAIN and set(y.flat) == {-1}:
             say(f"{x_name} is not used: all its labels are -1.")
             continue
         extent(x, f"{x_name} in {path}")
-        images.append(x)
+        groups = arrays.get(_groups_in(arrays, group).get(role, ""))
+        if group and (groups is None or groups.shape != (len(y),)):
+            raise UserError(f"{path} needs an array {group}, with one value for each {role} image.")
         contents = [hashlib.sha256(one.astype(np.float32).tobytes()).digest() for one in x]
-        parts[role] = Labelled(x_name, y, contents, groups_of(role))
-    if len({x.shape[1:] for x in images}) > 1:
-        raise UserError(f"The images of the splits in {path} differ in shape.")
-    if side:
-        require_memory(path, sum(len(x) * x.shape[3] for x in images) * side**2, "Use a smaller --image-size.")
+        inputs[role] = x
+        parts[role] = Labelled(x_name, y, contents, None if groups is None else groups.astype(str).tolist())
+    if len({x.shape[1:] for x in inputs.values()}) > 1:
+        raise UserError(f"The {noun} of the splits in {path} differ in shape.")
 
     division = divide(parts, path)
+    if are_capsules:
+        dataset = division.dataset(torch.from_numpy(np.concatenate(list(inputs.values()))), None)
+        return replace(dataset, truth=truth_in(arrays, inputs, division, path))
+    if CLASS_NAMES in arrays:
+        division = division._replace(classes=[arrays[CLASS_NAMES][int(label)] for label in division.classes])
+    return _of_images(list(inputs.values()), division, path, side)
+
+
+def _of_images(images: Sequence[np.ndarray], division: Division, path: Path | str, side: int | None) -> Dataset:
+    if side:
+        require_memory(path, sum(len(x) * x.shape[3] for x in images) * side**2, "Use a smaller --image-size.")
     extents = [pair for x in images for pair in zip(x.min((1, 2, 3)).tolist(), x.max((1, 2, 3)).tolist(), strict=True)]
     scale = scale_for(extents[index] for index in division.members[TRAIN].tolist())
     if all(x.dtype == np.uint8 for x in images) and scale != (0, 1):
         scale = BYTES
     notice_clipping(extents, scale)
-    dataset = division.dataset(torch.cat([as_bytes(x, scale, side) for x in images]), None if scale == BYTES else scale)
-    if CLASS_NAMES not in arrays:
-        return dataset
-    return replace(dataset, classes=tuple(str(arrays[CLASS_NAMES][int(label)]) for label in dataset.classes))
+    return division.dataset(torch.cat([as_bytes(x, scale, side) for x in images]), None if scale == BYTES else scale)
 
 
 def _groups_in(names: Iterable[str], group: str | None) -> dict[str, str]:
@@ -134,14 +136,14 @@ def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
     return images
 
 
-def _labels(labels: np.ndarray, what: str) -> list[int] | list[str]:
+def _labels(labels: np.ndarray, what: str) -> np.ndarray:
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
     if labels.ndim != 1 or (labels.dtype.kind == "f" and (labels % 1 != 0).any()):
         raise UserError(f"{what} must hold one class for each image: a whole number, a name or a one-hot row.")
-    return labels.astype(str if labels.dtype.kind in "SU" else np.int64).tolist()
+    return labels.astype(str if labels.dtype.kind in "SU" else np.int64)
 
 
 def as_bytes(images: np.ndarray, scale: Range, side: int | tuple[int, int] | None) -> Tensor:

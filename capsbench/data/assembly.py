@@ -1,7 +1,7 @@
 """From the labelled parts of a user's data to its training, validation and test images."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from capsbench.errors import UserError
 
 class Labelled(NamedTuple):
     origin: str
-    labels: Sequence[Any]  # names, or numbers
+    labels: Sequence[Any] | np.ndarray  # names or numbers: [N], or [N, objects]
     contents: Sequence[Hashable]  # equal for copies of one image
     groups: Sequence[Hashable] | None = None  # equal for the images of one subject
 
@@ -27,7 +27,7 @@ class Labelled(NamedTuple):
 class Division(NamedTuple):
     """Indices into all the parts' images, one part after another."""
 
-    classes: tuple[str, ...]
+    classes: list[Any]
     labels: Tensor
     members: dict[str, Tensor]
     origins: dict[str, str]
@@ -40,15 +40,17 @@ class Division(NamedTuple):
             raise UserError(f"The images of {self.origins[TRAIN]} are all blank: every pixel has one value.")
         units = torch.cat([self.units[self.members[role]] for role in (TRAIN, VALIDATION, TEST) if role in splits])
         origin = Origin(self.origins, scale, self.copies, sizes)
-        held = splits.get(VALIDATION)
-        return Dataset(self.classes, splits[TRAIN], splits[TEST], validation=held, origin=origin, units=units)
+        names, held = tuple(map(str, self.classes)), splits.get(VALIDATION)
+        return Dataset(names, splits[TRAIN], splits[TEST], validation=held, origin=origin, units=units)
 
 
 def divide(parts: Mapping[str, Labelled], what: object) -> Division:
     """Validation images serve as the test if there is no other. A drawn split keeps copies and subjects on one side."""
+    if len({np.shape(part.labels)[1:] for part in parts.values()}) > 1:
+        raise UserError(f"The splits in {what} differ in the number of labels that a scene has.")
     classes = _classes(parts, what)
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = torch.tensor([numbers[label] for part in parts.values() for label in part.labels])
+    labels = torch.from_numpy(np.searchsorted(classes, np.concatenate([part.labels for part in parts.values()])))
+    leading = labels.view(len(labels), -1)[:, 0]  # a scene is drawn by its first label
     original = _firsts([content for part in parts.values() for content in part.contents])
     subjects = [group for part in parts.values() for group in part.groups or ()]
     units = _joined(original, _firsts(subjects)) if subjects else original
@@ -58,7 +60,7 @@ def divide(parts: Mapping[str, Labelled], what: object) -> Division:
     if TEST not in parts and VALIDATION in parts:
         members[TEST], origins[TEST] = members.pop(VALIDATION), origins.pop(VALIDATION)
     elif TEST not in parts:
-        members[TRAIN], members[TEST] = _draw(drawn_for_test, members[TRAIN], labels, units, not subjects)
+        members[TRAIN], members[TEST] = _draw(drawn_for_test, members[TRAIN], leading, units, not subjects)
         origins[TEST] = f"a fixed fifth of {'the groups' if subjects else 'each class'} of {origins[TRAIN]}"
         if not len(members[TEST]):
             raise UserError(
@@ -66,18 +68,28 @@ def divide(parts: Mapping[str, Labelled], what: object) -> Division:
             )
     trained = torch.cat([members[role] for role in members if role != TEST])
     if VALIDATION not in members and len(units[trained].unique()) < len(trained):
-        members[TRAIN], members[VALIDATION] = _draw(drawn_for_validation, members[TRAIN], labels, units, not subjects)
+        members[TRAIN], members[VALIDATION] = _draw(drawn_for_validation, members[TRAIN], leading, units, not subjects)
     if subjects and (shared := int(torch.isin(units[members[TEST]], units[trained]).sum())):
         say(f"Warning: the given splits put {counted(shared, 'test image')} in a group that is also trained on.")
     copies = int(torch.isin(original[members[TEST]], original[trained]).sum())
-    return Division(tuple(map(str, classes)), labels, members, origins, copies, units)
+    return Division(classes, labels, members, origins, copies, units)
+
+
+def require_trained(labels: Iterable[Any], classes: Iterable[Any], where: str) -> None:
+    if untrained := set(labels) - set(classes):
+        raise UserError(f"The class {min(untrained)!r} is in {where}, but is missing from training.")
+
+
+def numbered(named: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Labels are matched by name, as each split may have numbered its classes otherwise."""
+    require_trained(named, classes, "the test or validation split")
+    return list(map(classes.index, named))
 
 
 def _classes(parts: Mapping[str, Labelled], what: object) -> list[Any]:
-    classes = sorted(set(parts[TRAIN].labels))
+    classes = np.unique(parts[TRAIN].labels).tolist()
     for role, part in parts.items():
-        if untrained := sorted(set(part.labels) - set(classes)):
-            raise UserError(f"The class {untrained[0]!r} of {what} has {role} images, but is missing from training.")
+        require_trained(np.unique(part.labels).tolist(), classes, f"the {role} split of {what}")
     if len(classes) < 2:
         raise UserError(f"{what} needs at least two classes, and has {len(classes)}.")
     spellings: dict[str, str] = {}

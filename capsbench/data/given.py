@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from capsbench.console import quietly
 from capsbench.data.arrays import CLASS_NAMES, from_arrays
+from capsbench.data.assembly import numbered
 from capsbench.data.hugging_face import hugging_face_arrays, is_hugging_face
 from capsbench.data.images import stack_pictures
 from capsbench.errors import UserError
@@ -89,7 +90,7 @@ def _class_names(dataset: Any) -> list[str]:
 
 
 def _items(dataset: Any, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
-    """Its images, and its labels as numbers in `names`. Each data set may have numbered its classes otherwise."""
+    """Its images, and its labels as numbers in `names`."""
     if isinstance(dataset, ConcatDataset):
         parts = [_items(part, names) for part in dataset.datasets]
         return [x for images, _ in parts for x in images], [y for _, labels in parts for y in labels]
@@ -101,11 +102,9 @@ def _items(dataset: Any, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
         items = list(dataset) if isinstance(dataset, IterableDataset) else [dataset[n] for n in range(len(dataset))]
     if not items or not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
         raise UserError(f"Each item of {type(dataset).__name__} must be a pair of an image and its label.")
-    labels, own = [_array(label) for _, label in items], _class_names(dataset)
-    if names and own and own != names and np.isin(labels, range(len(own))).all():
-        if untrained := [own[label] for label in np.unique(labels) if own[label] not in names]:
-            raise UserError(f"The class {untrained[0]!r} has test or validation images, but is missing from training.")
-        labels = [names.index(own[label.item()]) for label in labels]
+    labels = [_array(label) for _, label in items]
+    if names and (own := _class_names(dataset)) and own != names and np.isin(labels, range(len(own))).all():
+        labels = numbered([own[label.item()] for label in labels], names)
     return [image for image, _ in items], labels
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from capsbench.console import say
 from capsbench.data.arrays import CLASS_NAMES, IMAGE_WORDS
+from capsbench.data.assembly import numbered
 from capsbench.data.images import stack_pictures
 from capsbench.data.roles import SPLIT_NAMES, TRAIN, label_rank, point_out_groups, role_of, words
 from capsbench.errors import UserError, describe, unknown
@@ -18,7 +19,7 @@ SAVED = ("dataset_dict.json", "state.json")  # by `save_to_disk`
 
 
 def is_hugging_face(data: object) -> bool:
-    first = next(iter(data.values()), None) if isinstance(data, dict) else data
+    first = _first(data)
     return any(kind.__module__.startswith("datasets.") for kind in type(first).__mro__) and hasattr(first, "features")
 
 
@@ -46,7 +47,7 @@ def read_hugging_face(path: Path, side: int | None, group: str | None) -> dict[s
 
 def hugging_face_arrays(data: Any, side: int | None, group: str | None) -> dict[str, np.ndarray]:
     """With the names that they would have in an .npz file."""
-    splits = _by_role(data if isinstance(data, dict) and len(data) > 1 else {"train": _only(data)})
+    splits = _by_role(data if isinstance(data, dict) and len(data) > 1 else {"train": _first(data)})
     features = splits["train"].features
     if not hasattr(splits["train"], "num_rows"):
         raise UserError("A streamed data set has no fixed content. Load it without streaming.")
@@ -54,27 +55,28 @@ def hugging_face_arrays(data: Any, side: int | None, group: str | None) -> dict[
     if group and group not in features:
         raise unknown("column", group, features)
     arrays = dict[str, np.ndarray]()
-    images = []
+    images = {}
     names = getattr(features[label], "names", None)
     for split, own in splits.items():
         columns = own.with_format("arrow")[:].to_pydict()  # as stored, so that images are decoded as files are
         if split != "train" and set(columns.get(label, [None])) <= {None, -1}:
             say(f"The split {split} is not used: it has no labels.")
             continue
-        if (arrays.setdefault(f"y_{split}", _labels(columns[label], own.features[label], names))).ndim > 1:
+        if any(isinstance(value, list) for value in columns[label]):
             raise UserError(f"The column {label} gives an image several labels, and each must have one.")
-        images.append([_picture(value) for value in columns[image]])
+        arrays[f"y_{split}"] = _labels(columns[label], own.features[label], names)
+        images[f"x_{split}"] = [_picture(value) for value in columns[image]]
         arrays |= {f"{group}_{split}": np.array(columns[group], dtype=str)} if group else {}
         if not group and len(splits) == 1:
             point_out_groups({name: column for name, column in columns.items() if name not in (image, label)})
-    is_pictures = not isinstance(images[0][0], list | np.ndarray)
-    stacked = stack_pictures(images, side) if is_pictures else [np.array(own) for own in images]
-    arrays |= {f"x{name[1:]}": own for name, own in zip([n for n in arrays if n[:2] == "y_"], stacked, strict=True)}
+    are_arrays = isinstance(images["x_train"][0], list | np.ndarray)
+    stacked = map(np.array, images.values()) if are_arrays else stack_pictures(list(images.values()), side)
+    arrays |= zip(images, stacked, strict=True)
     return arrays | ({CLASS_NAMES: np.array(names)} if names else {})
 
 
-def _only(data: Any) -> Any:
-    return next(iter(data.values())) if isinstance(data, dict) else data
+def _first(data: Any) -> Any:
+    return next(iter(data.values()), None) if isinstance(data, dict) else data
 
 
 def _parquet_files(path: Path) -> list[Path]:
@@ -114,15 +116,10 @@ def _column(features: Mapping[str, Any], what: str) -> str:
 
 
 def _labels(values: Sequence[Any], feature: Any, names: list[str] | None) -> np.ndarray:
-    """Each split may have numbered its classes otherwise."""
     if any(value is None or (names and value == -1) for value in values):
         raise UserError("Some images have no label. Filter them out.")
-    if isinstance(values[0], list):
-        return np.empty((0, 0))
     named = [feature.names[value] for value in values] if hasattr(feature, "names") else values
-    if names and (untrained := set(named) - set(names)):
-        raise UserError(f"The class {min(untrained)!r} has test or validation images, but is missing from training.")
-    return np.array([names.index(name) for name in named] if names else named)
+    return np.array(numbered(named, names) if names else named)
 
 
 def _picture(value: Any) -> Any:

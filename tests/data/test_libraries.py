@@ -74,7 +74,7 @@ def test_fault_32_labels_are_matched_by_name(clean):
     first, second = ImageFolder("set/train"), ImageFolder("set/test")
     assert given((first, second)) == given({"test": second, "train": first}) == clean
     assert pooled(given(first + second)) == pooled(clean)
-    with pytest.raises(UserError, match="'ant' has test or validation images, but is missing from training"):
+    with pytest.raises(UserError, match="'ant' is in the test or validation split, but is missing from training"):
         given((second, first))
 
 
