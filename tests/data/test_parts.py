@@ -226,7 +226,10 @@ def test_with_k_times_the_children_root_k_times_as_many_are_real_and_the_oracle_
 
 def test_a_rung_may_test_on_more_objects_than_it_trained_on(few_scenes):
     record = run(dataset="parts-more-objects", data_dir=few_scenes)
-    assert (record.data.objects, sum(record.data.test_counts)) == (2, 4 * 200) and record.metrics.familiar_accuracy >= 0
+    assert (record.data.objects, sum(record.data.test_counts)) == (2, 4 * 200)
+    more = load("parts-more-objects", few_scenes)
+    assert (more.test.labels.shape, more.unfamiliar.take(None).labels.shape) == ((320, 2), (320, 4))
+    assert record.metrics.familiar_accuracy not in (None, record.metrics.test_accuracy)
     turned = load("parts-wider-turns", few_scenes)
     assert not torch.equal(turned.unfamiliar.take(None).images, turned.test.images)
 
@@ -279,7 +282,7 @@ def test_a_users_own_capsules_come_as_a_file_or_a_dict_at_any_scale(cli):
         ({"capsules": np.full((100, 24, 4), np.nan)}, {}, "zeros for a capsule that is absent"),
         ({"labels": np.tri(100, 12)}, {}, "1 to 12 labels"),
         ({"labels": np.full((100, 2), 7)}, {}, "twice"),
-        ({"labels": np.arange(99)}, {}, "each of the 100 scenes"),
+        ({"labels": np.arange(99)}, {}, "100 scenes for 99 labels"),
         ({"wholes": np.zeros(100)}, {}, "100 x 24"),
         ({}, {"flip": True}, "flip does not apply"),
         ({}, {"redraw": True}, "redraw does not apply"),
@@ -289,6 +292,7 @@ def test_a_users_own_capsules_come_as_a_file_or_a_dict_at_any_scale(cli):
         ({}, {"model": "cnn"}, "takes images"),
         ({}, {"preset": "paper"}, "is for images"),
         ({}, {"dataset": "digits", "model": "mlp"}, "takes capsules"),
+        ({"capsules_test": np.ones((2, 24, 4)), "y_test": np.array([[*"abc"], [*"abz"]])}, {}, "'z' .* missing from"),
     ],
 )
 def test_what_is_wrong_with_capsules_is_named(change, keywords, message):
