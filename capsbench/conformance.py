@@ -121,9 +121,8 @@ def gradients(subject: Subject) -> None:
     """Gradients match finite differences in float64"""
     if subject.options.get("detach"):
         raise NotApplicable("The couplings are detached on purpose.")
-    router = subject.perturbed(
-        Shape(4, 3, 8, 16, 2, (1, 2))
-    ).double()  # small, since a failure is redone number by number
+    small = Shape(4, 3, 8, 16, 2, (1, 2))  # since a failure is redone number by number
+    router = subject.perturbed(small).double()
     names, parameters = zip(*router.named_parameters(), strict=True)
 
     def route(u: Tensor, *values: Tensor) -> tuple[Tensor, ...]:

@@ -45,9 +45,9 @@ SHIPPED = {
     "backbone": {"conv": "4c0944460eda2248", "resnet": "8a66efc4c42756bb"},
     "model": {
         "capsnet": "285b0f37acd9d359",
-        "cnn": "29e71d2d6d3a29bd",
+        "cnn": "7750fbedae5cf1ff",
         "cnn-matched": "3cdcc54df7bea9b4",
-        "matrix": "bbd3d5fa54e5e7a9",
+        "matrix": "a0703fdc8ac99ca9",
         "mlp": "0215e18f17410910",
         "mlp-wide": "09fa210d77e12614",
         "routed": "e7800144b16eebce",
@@ -62,7 +62,7 @@ SHIPPED = {
     "probe": {
         "blur": "37833d1f2d832702",
         "contrast": "f0400f203875a895",
-        "couplings": "ded6b48a268a0e9b",
+        "couplings": "c21ea9ea4e9b9cfa",
         "fgsm": "05fd5b04fc26bf12",
         "noise": "b44337bdc93f6dab",
         "occlusion": "396a323b879f2467",
@@ -70,7 +70,7 @@ SHIPPED = {
         "rotation": "e34581fe162fc655",
         "shuffle": "d0efd300b55bc76a",
         "transfer": "741220da92c9603c",
-        "vote-attack": "ce21dd94606b4308",
+        "vote-attack": "3442e99f5f11053e",
     },
 }
 

@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from capsbench.console import size
 from capsbench.extensions.loading import PicklesWithSource, load_class
 from capsbench.model.layers import Decoder, Standardise
-from capsbench.model.layers import channels_last as channels_last  # users' networks import it from here
 from capsbench.model.read_out import ReadOut
 from capsbench.routing.registry import check_options, router_class
-from capsbench.routing.router import Capsules, Router, Shape, route_children
+from capsbench.routing.router import Capsules, Router, Shape
 from capsbench.routing.votes import Votes
 from capsbench.seeds import derive_seed
-from capsbench.settings.definition import Settings, network_settings
+from capsbench.settings.definition import Settings
 
-NETWORK_SETTINGS = network_settings()
 N = TypeVar("N", bound=nn.Module)
 
 
@@ -39,7 +37,7 @@ class Network(PicklesWithSource, nn.Module):
     """Turns images [B, C, H, W] in [0, 1] into `Capsules`. A subclass calls `self.standardise` first."""
 
     input: ClassVar[str] = "images"  # or "capsules", which come as [B, I, K]
-    takes: ClassVar[tuple[str, ...]] = ()  # of NETWORK_SETTINGS
+    takes: ClassVar[tuple[str, ...]] = ()  # of those that the CapsNet takes
     literals = ("input", "takes")
 
     learned_read_out: ReadOut  # unless the run's is fixed
@@ -69,11 +67,8 @@ class RoutedNetwork(Network):
         """The poses [B, I, K] that `self.router` takes, and their activations if those are not their lengths."""
         raise NotImplementedError
 
-    def encode(self, images: Tensor) -> Tensor:
-        return self.class_children(images)[0]
-
     def forward(self, images: Tensor) -> Capsules:
-        return route_children(self.router, *self.class_children(images))
+        return self.router(*self.class_children(images))
 
     @classmethod
     def router_shapes(cls, settings: Settings, task: Task) -> list[tuple[int, Shape]]:

@@ -44,9 +44,10 @@ class Stack(nn.ModuleList):
         return [(math.prod(own), Shape(KERNEL**2 * below, above, dim, dim, below)) for own, below, above in layers]
 
 
-def stack_sides(settings: Settings, primary: Sequence[int], padding: int) -> list[list[int]]:
+def stack_sides(settings: Settings, primary: Sequence[int], padding: int) -> list[tuple[int, int]]:
     """The grid of the primary capsules, and of each layer above. A window must find capsules beyond its centre."""
-    sides = [list(primary)]
+    height, width = primary
+    sides = [(height, width)]
     for number in range(1, settings.capsule_layers):
         if min(sides[-1]) < (KERNEL if number == 1 else KERNEL - padding):
             padded = ", --padding same" if padding and settings.padding == "valid" else ""
@@ -55,7 +56,8 @@ def stack_sides(settings: Settings, primary: Sequence[int], padding: int) -> lis
                 f"{KERNEL}x{KERNEL} windows on {'x'.join(map(str, sides[-1]))} positions. Use --capsule-layers {number}"
                 f"{padded} or a larger --image-size."
             )
-        sides.append([output_side(side, KERNEL, _stride(number), padding) for side in sides[-1]])
+        height, width = (output_side(side, KERNEL, _stride(number), padding) for side in sides[-1])
+        sides.append((height, width))
     return sides
 
 

@@ -46,7 +46,7 @@ def watch_routes(network: Network, images: Tensor) -> Routes | None:
         return None
     found = torch.stack(passes), activation[0] if activation else u.norm(dim=2), as_read_out(network, capsules.presence)
     couplings, lengths, presence = (x.float().cpu() for x in found)
-    return Routes(couplings, lengths, presence, getattr(router.shape, "grid", None) or (1, u.shape[1]))
+    return Routes(couplings, lengths, presence, router.shape.grid or (1, u.shape[1]))
 
 
 def routed_examples(

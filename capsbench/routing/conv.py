@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from capsbench.errors import UserError
 from capsbench.routing.matrices import use_matrix_weights
 from capsbench.routing.registry import router_of_shape
-from capsbench.routing.router import Capsules, Router, Shape, route_children
+from capsbench.routing.router import Capsules, Router, Shape
 
 
 class ConvCapsules(nn.Module):
@@ -55,7 +55,7 @@ class ConvCapsules(nn.Module):
             )
         u = self._windows(pose)  # [B, H', W', I, K]
         a = None if activation is None else self._windows(activation[..., None])[..., 0].flatten(0, 2)
-        parents = route_children(self.router, u.flatten(0, 2), a)  # each window is an image to the router
+        parents = self.router(u.flatten(0, 2), a)  # each window is an image to the router
         return Capsules(*(part.unflatten(0, u.shape[:3]) for part in parents))
 
     def extra_repr(self) -> str:

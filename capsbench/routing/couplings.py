@@ -16,11 +16,11 @@ class UniformVotes(Votes):
 
 
 def router_inputs(network: nn.Module, router: Router, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """What one of the network's routers is called with."""
+    """What one of the network's routers is called with: the poses, and their activations if there are any."""
     calls = []
     with router.register_forward_pre_hook(lambda _, children: calls.append(children)):
         network(*inputs)
-    return calls[0]
+    return tuple(x for x in calls[0] if x is not None)
 
 
 def watch_couplings(router: Router, *children: Tensor) -> tuple[Capsules, list[Tensor]]:

@@ -29,19 +29,13 @@ def make_router(
     `name` is a built-in or installed router, a .py file or a class. The children may lie on a `grid` of
     height and width, row by row, with `types` of them at each position.
     """
-    if "grid" in _class_of(name).Options.model_fields and grid is not None:  # an option of its own comes first
-        options, grid = options | {"grid": grid}, None
     return router_of_shape(name, Shape(children, parents, in_dim, out_dim, types, grid), options)
 
 
 def router_of_shape(name: str | Path | type[Router], shape: Shape, options: Mapping[str, Any]) -> Router:
-    kind = _class_of(name)
+    kind = name if isinstance(name, type) else router_class(find("router", str(name)))
     shown = name.__name__ if isinstance(name, type) else Path(name).stem
     return kind(shape, check_options(shown, kind, options))
-
-
-def _class_of(name: str | Path | type[Router]) -> type[Router]:
-    return name if isinstance(name, type) else router_class(find("router", str(name)))
 
 
 def router_class(extension: Extension) -> type[Router]:

@@ -1,6 +1,6 @@
 """The base class of every router."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple, cast
@@ -31,30 +31,15 @@ class Capsules(NamedTuple):
         return cls(pose, torch.linalg.vector_norm(pose, dim=-1))
 
 
-class _Sizes(NamedTuple):
+class Shape(NamedTuple):
+    """A router's sizes, and where its children lie."""
+
     children: int  # I
     parents: int  # J
     in_dim: int  # K
     out_dim: int  # D
     types: int = 1  # child i is of type i % types, at position i // types
-
-
-class Shape(_Sizes):
-    """A router's five sizes, as which it unpacks; and the height and width of its children's grid, if they have one."""
-
-    grid: tuple[int, int] | None = None
-
-    def __new__(
-        cls, children: int, parents: int, in_dim: int, out_dim: int, types: int = 1, grid: Sequence[int] | None = None
-    ) -> "Shape":
-        shape = super().__new__(cls, children, parents, in_dim, out_dim, types)
-        if grid is not None:
-            if len(grid) != 2 or min(grid) < 1 or grid[0] * grid[1] * types != children:
-                raise UserError(
-                    f"A grid of {list(grid)} positions with {types} types does not hold {children} children."
-                )
-            shape.grid = grid[0], grid[1]
-        return shape
+    grid: tuple[int, int] | None = None  # the height and width of the positions, if they form one
 
     def child_types(self) -> Tensor:
         """int64 [I]."""
@@ -99,8 +84,7 @@ class Router(PicklesWithSource, nn.Module):
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__()
-        if min(shape) < 1 or shape.children % shape.types:
-            raise UserError(f"Sizes must be positive, and children a multiple of types: {shape}.")
+        _check(shape)
         self.shape, self.options = shape, options
         self.votes_type: type[Votes] = FusedVotes
         rows = shape.types if options.shared_weights else shape.children
@@ -130,7 +114,7 @@ class Router(PicklesWithSource, nn.Module):
         """Called once it is built, if it is one of several routed layers."""
 
     def forward(self, u: Tensor, activation: Tensor | None = None) -> Capsules:
-        return self.route_with(self.votes_type, u, *(() if activation is None else (activation,)))
+        return self.route_with(self.votes_type, u, activation)
 
     def route_with(self, votes_type: type[Votes], u: Tensor, activation: Tensor | None = None) -> Capsules:
         if self.weight.dtype.itemsize >= 4:
@@ -144,15 +128,8 @@ class Router(PicklesWithSource, nn.Module):
         return f"{self.shape}, {self.options}"
 
 
-def route_children(router: Router, u: Tensor, activation: Tensor | None) -> Capsules:
-    """A router with a `forward` or `route_with` of its own may know of no activations."""
-    kind = type(router)
-    is_plain = kind.forward is Router.forward and kind.route_with is Router.route_with
-    return router(u, activation) if is_plain and activation is not None else router(u)
-
-
 def votes_of(router: Router, votes_type: type[Votes], u: Tensor, activation: Tensor | None = None) -> Votes:
-    (children, _, in_dim, _, _), weight = router.shape, cast(Tensor, router.weight)
+    children, in_dim, weight = router.shape.children, router.shape.in_dim, cast(Tensor, router.weight)
     if not torch.jit.is_tracing() and u.shape[1:] != (children, in_dim):
         raise UserError(f"The router takes [batch, {children}, {in_dim}], not {list(u.shape)}.")
     if votes_type is FusedVotes and (needs_plain_operators() or u.is_meta or not u.numel()):
@@ -198,6 +175,14 @@ def routing_with(network: nn.Module, votes_type: type[Votes]) -> Iterator[None]:
     finally:
         for router, own in before.items():
             router.votes_type = own
+
+
+def _check(shape: Shape) -> None:
+    children, types, grid = shape.children, shape.types, shape.grid
+    if min(children, shape.parents, shape.in_dim, shape.out_dim, types) < 1 or children % types:
+        raise UserError(f"Sizes must be positive, and children a multiple of types: {shape}.")
+    if grid is not None and (len(grid) != 2 or min(grid) < 1 or grid[0] * grid[1] * types != children):
+        raise UserError(f"A grid of {list(grid)} positions with {types} types does not hold {children} children.")
 
 
 def _route(router: Router, votes: Votes) -> Capsules:

@@ -13,12 +13,12 @@ from capsbench.extensions.finding import TORCHVISION, Extension, builtin, find, 
 from capsbench.extensions.loading import is_trusted, load_class
 from capsbench.model.backbone import Backbone
 from capsbench.model.losses import Loss
-from capsbench.model.networks import NETWORK_SETTINGS, Network
+from capsbench.model.networks import Network
 from capsbench.records.schema import Record
 from capsbench.routing.registry import check_options, lacking_options, router_class
 from capsbench.settings import definition
 from capsbench.settings.choices import OPTION, Choices, router_options
-from capsbench.settings.definition import EXTENSIBLE, Settings
+from capsbench.settings.definition import EXTENSIBLE, Settings, network_settings
 from capsbench.settings.names import FoundData, find_dataset
 from capsbench.settings.presets import ONLY_IF_TAKEN, preset_values, recipe_of
 from capsbench.training.optimiser import Optimiser
@@ -27,7 +27,7 @@ T = TypeVar("T")
 IMAGE_SETTINGS = ("image_size", "stride", "shift", "flip", "jitter", "crop")
 # Each kind's base class, and the settings that mean something only if the one chosen takes them.
 PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "model": (Network, NETWORK_SETTINGS),
+    "model": (Network, network_settings()),
     "backbone": (Backbone, ("padding", "stride")),
     "optimiser": (Optimiser, ("weight_decay", "momentum")),
     "loss": (Loss, ()),

@@ -20,13 +20,10 @@ from capsbench.runs.resolve import resolve
 from helpers import ROUTERS, SINKHORN, tiny, train, trained, training
 
 MATRIX = {"preset": "matrix-small", "hidden_types": 3, "epochs": None}
-OWN_FORWARD = """
+OWN = """
 from capsbench import Capsules, Router, squash
 
-class Old(Router):
-    def forward(self, u):
-        return super().forward(2 * u)
-
+class Own(Router):
     def route(self, votes):
         return Capsules.from_pose(squash(votes.agree(votes.total())))
 """
@@ -54,10 +51,9 @@ def test_a_child_of_activation_zero_counts_for_nothing(name):
     assert not torch.allclose(router(moved).pose, router(u).pose)
 
 
-@pytest.mark.parametrize("router", [*ROUTERS, SINKHORN, "old.py"], ids=lambda name: Path(name).stem)
+@pytest.mark.parametrize("router", [*ROUTERS, SINKHORN], ids=lambda name: Path(name).stem)
 @pytest.mark.parametrize("choices", [{"capsule_layers": 8}, MATRIX], ids=["deepest", "matrix"])
 def test_every_router_trains_in_a_stack_on_the_fused_passes(router, choices, backends_used):
-    Path("old.py").write_text(OWN_FORWARD)
     before, after = (make(router=router, max_steps=2, batch_size=4, **choices).network for make in (training, trained))
     pairs = list(zip(routers_in(before), routers_in(after), strict=True))
     assert len(pairs) == choices.get("capsule_layers", 3) and backends_used <= {FASTEST}
@@ -85,12 +81,12 @@ def test_evidence_is_kept_for_each_layer_and_failed_capsules_are_named(cli):
     assert capsbench.load(run.run_id)(torch.rand(2, 1, 24, 24)).presence.shape == (2, 10)
     assert len(cli("inspect", run.run_id).out.split()) == 4
     for factor, state in (("0", "dead"), ("1e4", "saturated")):
-        Path("old.py").write_text(
-            OWN_FORWARD.replace("squash(votes.agree(votes.total()))", f"squash({factor} + 0 * votes.total())")
+        Path("own.py").write_text(
+            OWN.replace("squash(votes.agree(votes.total()))", f"squash({factor} + 0 * votes.total())")
         )
         assert (
             f"100% of the capsules are {state}"
-            in cli("run", *tiny(router="old.py", capsule_layers=2), "--no-mlflow").err
+            in cli("run", *tiny(router="own.py", capsule_layers=2), "--no-mlflow").err
         )
         assert f"1 with {state} capsules" in cli("report", "--format", "csv").out
 

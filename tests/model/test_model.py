@@ -63,7 +63,7 @@ def test_fault_6_a_batch_of_one(choices):
 )
 def test_fault_8_any_image_size(height, width, capsules):
     model, images = network(Task((3, height, width), 4), channels=4), torch.rand(2, 3, height, width)
-    assert model.encode(images).shape == (2, capsules, 8)
+    assert model.class_children(images)[0].shape == (2, capsules, 8)
     assert model.decoder(model(images).pose, torch.tensor([[0], [3]])).shape == (2, 1, 3, height, width)
 
 

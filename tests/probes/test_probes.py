@@ -78,7 +78,7 @@ def test_the_vote_attack_is_pgd_on_the_squashed_mean_vote():
     images, labels = batch(of)
 
     def by_the_paper(x):
-        votes = torch.einsum("bik,ikjd->bijd", of.network.encode(x), of.network.router.weight)
+        votes = torch.einsum("bik,ikjd->bijd", of.network.class_children(x)[0], of.network.router.weight)
         return capsbench.squash(votes.mean(1)).norm(dim=-1)
 
     attack = probe("vote-attack", of)

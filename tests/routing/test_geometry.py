@@ -1,6 +1,5 @@
 """A router can learn where its children lie."""
 
-import pickle
 from pathlib import Path
 
 import pytest
@@ -29,12 +28,12 @@ class Centred(Router):
 """
 
 
-def test_a_shape_names_each_childs_place_and_type_and_still_unpacks_as_five_sizes():
-    shape = pickle.loads(pickle.dumps(Shape(12, 5, 8, 16, types=2, grid=(2, 3))))
-    assert tuple(shape) == (12, 5, 8, 16, 2) and shape.child_types().tolist() == [0, 1] * 6
+def test_a_shape_names_each_childs_place_and_type():
+    shape = Shape(12, 5, 8, 16, types=2, grid=(2, 3))
+    assert shape.child_types().tolist() == [0, 1] * 6
     assert shape.child_positions()[::2].tolist() == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 2]]
     with pytest.raises(UserError, match="does not hold 12 children"):
-        Shape(12, 5, 8, 16, grid=(2, 3))
+        capsbench.make_router("none", 12, 5, grid=(2, 3))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_the_positions_are_where_the_children_come_from():
     network = build_network(resolve({"preset": "quick", "path": "plain"}), Task((1, 21, 25), 10))
     images = torch.rand(1, 1, 21, 25, requires_grad=True)
     for child, (row, column) in list(enumerate(network.router.shape.child_positions().tolist()))[::13]:
-        (seen,) = torch.autograd.grad(network.encode(images)[0, child].sum(), images)
+        (seen,) = torch.autograd.grad(network.class_children(images)[0][0, child].sum(), images)
         assert seen[0, 0].nonzero().amin(0).tolist() == [2 * row, 2 * column]
 
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from capsbench import Capsules, Network
 from capsbench.model.backbone import stem_stride
-from capsbench.model.networks import Task, channels_last, count_parameters, seeded
+from capsbench.model.layers import channels_last
+from capsbench.model.networks import Task, count_parameters, seeded
 from capsbench.settings.definition import Settings
 
 

@@ -9,7 +9,8 @@ import math
 from torch import Tensor, nn
 
 from capsbench import Shape
-from capsbench.model.networks import RoutedNetwork, Task, build_router, channels_last, seeded
+from capsbench.model.layers import channels_last
+from capsbench.model.networks import RoutedNetwork, Task, build_router, seeded
 from capsbench.model.stack import Stack, stack_sides
 from capsbench.routing.matrices import PLACED_DIM, POSE_DIM, use_matrix_weights, with_coordinates
 from capsbench.settings.definition import Settings

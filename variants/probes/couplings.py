@@ -30,7 +30,7 @@ class Couplings(Probe):
             raise NotApplicable(f"it has no routed layer {strength:g}")
         router = routers_in(self.network)[int(strength) - 1]
         is_last = strength == self.default_strengths()[-1]
-        children, parents, _, out_dim, _ = router.shape
+        children, parents, out_dim = router.shape.children, router.shape.parents, router.shape.out_dim
         windows = len(
             router_inputs(self.network, router, overlay(next(self.evaluator.batches(self.scenes.take(slice(1))))))[0]
         )

@@ -21,7 +21,7 @@ class VoteAttack(Probe):
             raise NotApplicable("it has no votes")
 
         def presence(x: Tensor) -> Tensor:
-            votes = votes_of(network.router, AttachedVotes, network.encode(x))
+            votes = votes_of(network.router, AttachedVotes, *network.class_children(x))
             return Capsules.from_pose(squash(votes.total() / network.router.shape.children)).presence
 
         with routing_with(network, AttachedVotes):
