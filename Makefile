@@ -53,7 +53,7 @@ $(WORK)/runs/packs:
 	mkdir -p $(@D) && cp -R results/published/packs $@
 
 # For a machine with no network: the wheels that it lacks, unpacked. There, set PYTHONPATH=carried.
-LACKING ?= pydantic platformdirs lazy-loader cloudpickle pooch pytest hypothesis
+LACKING ?= pydantic platformdirs lazy-loader cloudpickle loky pooch pytest hypothesis
 TARGET_PYTHON ?= 3.12
 TARGET_PLATFORM ?= manylinux2014_x86_64
 carried:

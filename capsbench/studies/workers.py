@@ -4,24 +4,20 @@ A worker lives on from run to run, so data and kernels are reused. One that fail
 is replaced, so it cannot take the next run down with it.
 """
 
-import multiprocessing
-import multiprocessing.connection
 import os
 import signal
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from multiprocessing.process import BaseProcess
-from types import ModuleType
-from typing import Any
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 
 import torch
 from filelock import Timeout
+from loky import BrokenProcessPool, ProcessPoolExecutor
 from rich.progress import Progress, TaskID
 
 from capsbench.console import say
@@ -33,6 +29,8 @@ from capsbench.records.status import state_of
 from capsbench.runs.run import Busy, Runtime, new_record, record_failure, run
 from capsbench.settings.definition import Settings
 from capsbench.stop import Stop, Stopped
+
+ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # loky would take the data that a worker keeps for a leak
 
 
 class Watcher:
@@ -75,25 +73,25 @@ class Watcher:
 
 
 class Worker:
+    """A pool of one, since a crash breaks a whole pool. loky's processes do not run the user's script again."""
+
     def __init__(self, runtime: Runtime, threads: int) -> None:
         self.runtime, self.threads = runtime, threads
         self.pool: ProcessPoolExecutor | None = None
-        self.line: Any = None  # closing it asks for a stop, where a signal would end the process at once on Windows
 
     def submit(self, settings: Settings, deadline: float | None) -> Future[str]:
-        context = multiprocessing.get_context("spawn")
         if self.pool is None:
-            listener, self.line = context.Pipe(duplex=False)
-            self.pool = ProcessPoolExecutor(1, context, _start_worker, (self.threads, listener))
-        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-        try:  # a worker would otherwise run the user's script again, and its sweep with it
-            return self.pool.submit(attempt, settings, self.runtime, deadline)
-        finally:
-            sys.modules["__main__"] = script
+            listener, self.line = Pipe(duplex=False)
+            self.pool = ProcessPoolExecutor(1, initializer=_start, initargs=(self.threads, listener), env=ENVIRONMENT)
+        return self.pool.submit(attempt, settings, self.runtime, deadline)
 
-    def retire(self) -> None:
+    def ask_to_stop(self) -> None:
+        """It saves a checkpoint first. A signal would end it at once on Windows."""
+        self.line.send("stop")
+
+    def retire(self, kill: bool = False) -> None:
         if self.pool:
-            self.pool.shutdown()
+            self.pool.shutdown(kill_workers=kill)
         self.pool = None
 
 
@@ -108,11 +106,13 @@ def make_workers(runtime: Runtime, devices: Sequence[str], jobs: int) -> list[Wo
 
 @contextmanager
 def retiring(workers: Sequence[Worker]) -> Iterator[Sequence[Worker]]:
+    has_failed = True
     try:
         yield workers
+        has_failed = False
     finally:
         for worker in workers:
-            worker.retire()
+            worker.retire(kill=has_failed)
 
 
 def run_here(runs: Sequence[Settings], runtime: Runtime, stop: Stop, watcher: Watcher) -> None:
@@ -133,26 +133,21 @@ def run_in_workers(runs: Sequence[Settings], workers: Sequence[Worker], stop: St
         notice_if_not_built()
     queue, idle = deque(runs), list(workers)
     active: dict[Future[str], tuple[Worker, Settings]] = {}
-    try:
-        while active or (queue and not stop.requested):
-            while idle and queue and not stop.requested:
-                worker, settings = idle.pop(0), queue.popleft()
-                active[worker.submit(settings, stop.deadline)] = worker, settings
-            for worker, _ in active.values() if stop.signal_number else ():
-                worker.line.close()  # it saves a checkpoint first
-            for future in wait(active, timeout=1, return_when=FIRST_COMPLETED).done:
-                worker, settings = active.pop(future)
-                outcome = _outcome(future, worker, settings, stop)
-                idle.append(worker)
-                if outcome == "busy":
-                    queue.append(settings)  # come back to it: the other process may yet die
-                else:
-                    watcher.close(worker.runtime.folder(settings))
-            watcher.look(worker.runtime.folder(settings) for worker, settings in active.values())
-    except BaseException:
-        for child in _processes(workers):
-            child.kill()
-        raise
+    while active or (queue and not stop.requested):
+        while idle and queue and not stop.requested:
+            worker, settings = idle.pop(0), queue.popleft()
+            active[worker.submit(settings, stop.deadline)] = worker, settings
+        for worker, _ in active.values() if stop.signal_number else ():
+            worker.ask_to_stop()
+        for future in wait(active, timeout=1, return_when=FIRST_COMPLETED).done:
+            worker, settings = active.pop(future)
+            outcome = _outcome(future, worker, settings, stop)
+            idle.append(worker)
+            if outcome == "busy":
+                queue.append(settings)  # come back to it: the other process may yet die
+            else:
+                watcher.close(worker.runtime.folder(settings))
+        watcher.look(worker.runtime.folder(settings) for worker, settings in active.values())
 
 
 def attempt(settings: Settings, runtime: Runtime, deadline: float | None) -> str:
@@ -170,11 +165,6 @@ def attempt(settings: Settings, runtime: Runtime, deadline: float | None) -> str
         return "failed"
 
 
-def _processes(workers: Sequence[Worker]) -> list[BaseProcess]:
-    """And no other child that the user's program may have."""
-    return [child for worker in workers if worker.pool for child in list((worker.pool._processes or {}).values())]
-
-
 def _outcome(future: Future[str], worker: Worker, settings: Settings, stop: Stop) -> str:
     try:
         outcome = future.result()
@@ -190,15 +180,12 @@ def _outcome(future: Future[str], worker: Worker, settings: Settings, stop: Stop
     return outcome
 
 
-def _start_worker(threads: int, line: Any) -> None:
+def _start(threads: int, line: Connection) -> None:
     def listen() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        multiprocessing.connection.wait([line, parent.sentinel])
-        if parent.is_alive():
-            signal.raise_signal(signal.SIGTERM)
-        parent.join()
-        os._exit(1)
+        with suppress(EOFError, OSError):
+            while line.recv():
+                signal.raise_signal(signal.SIGTERM)
+        os._exit(1)  # the line ends with the process that started this one
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=listen, daemon=True).start()
