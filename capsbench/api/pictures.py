@@ -17,7 +17,7 @@ from capsbench.report.explorer import explorer_page
 from capsbench.report.style import house_style, saved
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import own_settings
-from capsbench.runs.run import store_couplings
+from capsbench.runs.scoring import store_couplings
 from capsbench.runs.trained import TrainedModel
 from capsbench.settings.definition import POSE_DIM
 from capsbench.settings.resources import data_folder

@@ -125,7 +125,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         def stop(*_):
             raise Stopped(2)
 
-        patch.setattr("capsbench.runs.run._score", stop)
+        patch.setattr("capsbench.runs.run.score", stop)
 
     with monkeypatch.context() as patch:
         stop_after_the_steps(patch)
@@ -139,7 +139,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         stop_after_the_steps(patch)
         assert "earlier result stands" in cli("run", *tiny(), "--force", "--no-mlflow", code=130).err
     with monkeypatch.context() as patch:
-        patch.setattr("capsbench.runs.run._sheet", lambda _: Path("a/full/disk").read_text())
+        patch.setattr("capsbench.runs.scoring._sheet", lambda _: Path("a/full/disk").read_text())
         cli("run", *tiny(), "--force", "--no-mlflow", code=1)
     assert run(cli) == first and folder.weights.stat().st_ino == earlier
     assert run(cli, "--force")["started"] > first["started"] and len(records()) == 1
