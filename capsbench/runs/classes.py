@@ -4,7 +4,6 @@ import __future__
 
 import ast
 import base64
-import dis
 import inspect
 import io
 import linecache
@@ -14,6 +13,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from symtable import SymbolTable, symtable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -141,7 +141,7 @@ def _statements(given: type) -> dict[str, tuple[str, Any]]:
         elif isinstance(value, type | FunctionType) and value.__module__ == given.__module__ and any(_functions(value)):
             node, scope = _definition(value)
             found[name] = "", value  # it may refer to itself
-            for other in sorted({part.id for part in ast.walk(node) if isinstance(part, ast.Name)} & scope.keys()):
+            for other in sorted(_outer_names(symtable(ast.unparse(node), "", "exec")) & scope.keys()):
                 add(other, scope[other])
             del found[name]
             line = f"\n{ast.unparse(node)}" + ("" if name == value.__name__ else f"\n{name} = {value.__name__}")
@@ -180,7 +180,7 @@ def _importable(name: str, value: Any, home: str) -> tuple[str, str] | None:
 
 
 def _definition(value: type | FunctionType) -> tuple[ast.AST, dict[str, Any]]:
-    """Its statement, and the outer variables that this reads. A notebook knows only the cells of functions."""
+    """Its statement, and the variables around it. A notebook knows only the cells of functions."""
     functions = list(_functions(value))
     code, everything = functions[0].__code__, functions[0].__globals__
     tree = ast.parse("".join(linecache.getlines(code.co_filename, everything)))
@@ -196,12 +196,7 @@ def _definition(value: type | FunctionType) -> tuple[ast.AST, dict[str, Any]]:
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == value.__name__
         if min(line.lineno for line in (node, *node.decorator_list)) <= code.co_firstlineno <= (node.end_lineno or 0)
     )
-    bound = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
-    bound |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
-    bound |= {part.name for part in ast.walk(node) if isinstance(part, ast.ClassDef | ast.FunctionDef)}
-    read = {name for function in functions for inner in _nested(function.__code__) for name in _globals(inner)}
-    scope = {name: other for name, other in everything.items() if name not in bound or name in read}
-    scope |= {base.__name__: base for base in getattr(value, "__bases__", ())}
+    scope = everything | {base.__name__: base for base in getattr(value, "__bases__", ())}
     return node, scope | {n: v for function in functions for n, v in inspect.getclosurevars(function).nonlocals.items()}
 
 
@@ -220,8 +215,9 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     yield from (inner for constant in code.co_consts if isinstance(constant, CodeType) for inner in _nested(constant))
 
 
-def _globals(code: CodeType) -> Iterator[str]:
-    return (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+def _outer_names(table: SymbolTable) -> set[str]:
+    own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return own.union(*map(_outer_names, table.get_children()))
 
 
 def _members(kind: type) -> dict[str, Any]:

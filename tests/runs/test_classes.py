@@ -120,7 +120,7 @@ HELPERS = {
 
 
 @pytest.mark.parametrize("helper", HELPERS.values(), ids=HELPERS)
-def test_r19_r20_another_router_is_another_run_and_what_is_stored_is_what_ran(helper):
+def test_another_router_is_another_run_and_what_is_stored_is_what_ran(helper):
     def pose(kind):
         torch.manual_seed(0)
         return kind(capsbench.Shape(4, 3, 8, 16), kind.Options())(torch.ones(1, 4, 8)).pose
@@ -133,7 +133,7 @@ def test_r19_r20_another_router_is_another_run_and_what_is_stored_is_what_ran(he
         assert torch.equal(pose(load_class(extension, capsbench.Router)), pose(kind))
 
 
-def test_r21_two_routers_of_one_name_both_count():
+def test_two_routers_of_one_name_both_count():
     twins = [notebook(*CELLS, f"GAIN = {gain}")["Mine"] for gain in (1, 9)]
     capsbench.sweep(**TINY, test_limit=20, router=["none", *twins], seeds=1, mlflow=False)
     (study,) = judge_studies(read_results(RUNS))
