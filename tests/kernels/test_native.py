@@ -275,12 +275,14 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("name", ["em", "vb", "dynamic", "attention"])
-def test_r29_the_tuned_gradients_hold_for_children_up_to_ten_long(name):
-    router = capsbench.make_router(name, 19, 7, 8, 16, zero_logit=True, weight_std=0.3).eval()
+@pytest.mark.parametrize(("zero_logit", "weight_std"), [(False, 0.3), (True, 0.03)])  # it would take all of a long vote
+def test_the_tuned_gradients_hold_for_children_up_to_ten_long(name, zero_logit, weight_std):
+    router = capsbench.make_router(name, 19, 7, 8, 16, zero_logit=zero_logit, weight_std=weight_std).eval()
     u = 10 * F.normalize(torch.randn(3, 19, 8), dim=-1)
     tuned = with_gradients(lambda u: router(u).pose, u)
     router.double().votes_type = Votes
-    assert max(relative_errors(tuned, with_gradients(lambda u: router(u).pose, u.double()))) < 1e-3
+    exact = with_gradients(lambda u: router(u).pose, u.double())
+    assert min(x.norm() for x in exact) > 0.01 and max(relative_errors(tuned, exact)) < 1e-3
 
 
 @pytest.mark.parametrize("build", native.libraries())
