@@ -17,14 +17,14 @@ from capsbench.training.device import require_gradients_of_cpu
 from helpers import ROOT, training
 
 
-def test_p1_mps_gets_contiguous_weights(monkeypatch):
+def test_mps_gets_contiguous_weights(monkeypatch):
     network = training(backbone="resnet").network
     monkeypatch.setattr(network, "to", lambda device: network)
     assert not all(parameter.is_contiguous() for parameter in place(network, torch.device("cpu")).parameters())
     assert all(parameter.is_contiguous() for parameter in place(network, torch.device("mps")).parameters())
 
 
-def test_p1_a_gradient_that_is_not_the_cpus_is_refused(monkeypatch):
+def test_a_gradient_that_is_not_the_cpus_is_refused(monkeypatch):
     network, images = training().network, torch.rand(4, 1, 24, 24)
     require_gradients_of_cpu(network, images)
     network.router.vote_scale = 2  # wrong, until it is moved to the CPU
@@ -33,7 +33,7 @@ def test_p1_a_gradient_that_is_not_the_cpus_is_refused(monkeypatch):
         require_gradients_of_cpu(network, images)
 
 
-def test_p2_a_file_that_is_being_read_is_replaced_a_moment_later(monkeypatch):
+def test_a_file_that_is_being_read_is_replaced_a_moment_later(monkeypatch):
     refusals, replace = [PermissionError(13, "in use")] * 3, Path.replace
 
     def as_on_windows(source, target):
@@ -47,7 +47,7 @@ def test_p2_a_file_that_is_being_read_is_replaced_a_moment_later(monkeypatch):
 
 
 @pytest.mark.skipif(not native.libraries(), reason="needs the native kernels")
-def test_p3_libraries_of_another_system_are_passed_over(monkeypatch):
+def test_libraries_of_another_system_are_passed_over(monkeypatch):
     ours = native.libraries()
     monkeypatch.setattr(native, "SOURCES", shutil.copytree(native.SOURCES, Path("c").resolve()))
     for library in list(Path("c").glob("baseline_*")):
@@ -62,7 +62,7 @@ def test_p3_libraries_of_another_system_are_passed_over(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "magic", "count"), [("x86_64-windows", b"MZ", 3), ("aarch64-macos", b"\xcf\xfa", 1)]
 )
-def test_p4_the_kernels_build_for_other_systems(target, magic, count):
+def test_the_kernels_build_for_other_systems(target, magic, count):
     command = [sys.executable, "setup.py", "build_ext", "--build-lib", Path.cwd(), "--build-temp", Path.cwd()]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"CAPSBENCH_TARGET": target}, capture_output=True, text=True

@@ -47,6 +47,17 @@ def test_ctrl_c_sigterm_and_sigkill_in_turn_end_in_the_same_weights(cli, uninter
 
 
 @pytest.mark.slow
+def test_a_worker_has_its_share_of_the_threads_and_saves_when_its_parent_is_stopped():
+    flags = [*tiny(router="none", max_steps=10**6, seed=0), "--jobs", 2, "--checkpoint-seconds", 10**4, "--no-mlflow"]
+    with process("matrix", *flags, prelude="import torch; torch.set_num_threads(4)") as started:
+        wait_for(lambda: any(record.step for record in records()))
+        assert not checkpoint()
+        started.terminate()
+        finish(started, 143)
+    assert checkpoint() and records()[0].environment.hardware.threads == 2
+
+
+@pytest.mark.slow
 def test_a_full_disk_damages_nothing(cli, uninterrupted):
     with process("run", *FLAGS, "--checkpoint-seconds", 0) as started:
         wait_for(checkpoint)
