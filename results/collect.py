@@ -23,9 +23,9 @@ import capsbench
 from capsbench.console import counted, say
 from capsbench.errors import UserError, unknown
 from capsbench.files import make_writable_folder, write_atomically
+from capsbench.migration import migrated
 from capsbench.records.archive import portable
 from capsbench.records.folders import PUBLISHED_DIR, RunFolder, read_document
-from capsbench.records.migration import migrated
 from capsbench.records.packs import PACKS, read_packs
 from capsbench.records.plans import Plan, merged, save_plan
 from capsbench.records.results import Results, read_results

@@ -1,5 +1,6 @@
 """Small runs, made-up records and real processes, for tests."""
 
+import shutil
 import socket
 import subprocess
 import sys
@@ -200,6 +201,11 @@ def write_images(folder, count, name="{}.png"):
         Image.fromarray(noise((folder, number))).save(Path(folder, name.format(number)))
 
 
+def unpack_format(version, folder="."):
+    """A results folder that the release of that format made."""
+    shutil.unpack_archive(ROOT / f"tests/records/format-{version}.tar.xz", folder, filter="data")
+
+
 def store(made_up, results_dir=RUNS):
     for record in made_up:
         folder = RunFolder(Path(results_dir, record.run_id))
@@ -243,8 +249,6 @@ def free_port():
 
 @contextmanager
 def browser_page():
-    import shutil
-
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")

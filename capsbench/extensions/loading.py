@@ -16,6 +16,7 @@ from platformdirs import user_cache_path
 from capsbench.errors import UserError, describe
 from capsbench.extensions.finding import Extension, builtin, builtin_package, builtin_source, find, installed
 from capsbench.extensions.fingerprint import source_hash
+from capsbench.migration import migrated_source
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ def run_source(extension: Extension) -> ModuleType:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     vars(module)["__extension__"], sys.modules[module.__name__] = extension, module
     try:
-        exec(compile(source, filename, "exec"), vars(module))
+        exec(compile(migrated_source(source), filename, "exec"), vars(module))
     except Exception as error:
         del sys.modules[module.__name__]
         frames = traceback.extract_tb(error.__traceback__)

@@ -10,8 +10,8 @@ from pydantic_core import from_json
 
 from capsbench.console import counted
 from capsbench.errors import UserError
+from capsbench.migration import FORMAT_VERSION, migrated
 from capsbench.probes.results import Evidence, Point, RoutedExample
-from capsbench.records.migration import FORMAT_VERSION, migrated
 from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
 from capsbench.settings.wording import title
 from capsbench.training.progress import Fraction, Progress, Stored

@@ -12,7 +12,7 @@ from capsbench.records.folders import RunFolder
 from capsbench.records.schema import ProbeResult
 from capsbench.tracking.store import local_uri
 
-from helpers import RUNS, fake_record, records, report_of, store, train
+from helpers import RUNS, fake_record, records, report_of, store, train, unpack_format
 
 INVERT = """
 from capsbench import Probe
@@ -74,7 +74,8 @@ def test_the_evidence_of_a_record_is_what_its_probes_give():
 
 
 def test_a_probe_of_ones_own_reaches_mlflow_and_the_report_on_a_run_of_the_release(cli):
-    shutil.copytree(Path(__file__).parents[1] / "records/format-1/00e698141ee2", RUNS / "00e698141ee2")
+    unpack_format(1, "old")
+    shutil.copytree(Path("old", RUNS, "64f30949a97f"), RUNS / "64f30949a97f")
     Path("invert.py").write_text(INVERT)
     assert "invert@" in cli("evaluate", "--probe", "invert.py,noise", "--images", 30).out
     Path("invert.py").write_text(INVERT.replace("1 - images", "0 * images"))

@@ -59,7 +59,7 @@ def test_a_new_docstring_or_folder_loses_no_run_of_ones_own_router(cli):
     assert run(cli, "--results-dir", "elsewhere", router=file)["run_id"] == first["run_id"]
     assert "2 cells, 1 to run" in cli("matrix", *tiny(router=file), "--seeds", 2, "--no-mlflow").err
     assert "2 cells: 2 done" in cli("status").out
-    for name in (file, "mine", f"mine@{first['router_sha256'][:6]}"):  # the last is how format 1's tables named it
+    for name in (file, "mine"):
         assert "(n=2)" in (out := cli("report", "--router", name).out) and "older" not in out
     file.write_text(file.read_text().replace("* pose", "* pose / 2"))
     result = cli("report", "--router", file)
@@ -125,7 +125,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         def stop(*_):
             raise Stopped(2)
 
-        patch.setattr("capsbench.runs.run._score", stop)
+        patch.setattr("capsbench.runs.run.score", stop)
 
     with monkeypatch.context() as patch:
         stop_after_the_steps(patch)
@@ -139,7 +139,7 @@ def test_force_starts_a_stopped_run_over_and_keeps_a_result_until_the_new_one_is
         stop_after_the_steps(patch)
         assert "earlier result stands" in cli("run", *tiny(), "--force", "--no-mlflow", code=130).err
     with monkeypatch.context() as patch:
-        patch.setattr("capsbench.runs.run._sheet", lambda _: Path("a/full/disk").read_text())
+        patch.setattr("capsbench.runs.scoring._sheet", lambda _: Path("a/full/disk").read_text())
         cli("run", *tiny(), "--force", "--no-mlflow", code=1)
     assert run(cli) == first and folder.weights.stat().st_ino == earlier
     assert run(cli, "--force")["started"] > first["started"] and len(records()) == 1

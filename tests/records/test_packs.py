@@ -19,7 +19,7 @@ from capsbench.records.schema import ProbeResult
 from capsbench.report.formats import to_json
 from capsbench.settings.definition import TUNING_SEED
 
-from helpers import ROOT, RUNS, declared, fake_record, records, report_of, seeds, store, tiny, train
+from helpers import ROOT, RUNS, declared, fake_record, records, report_of, seeds, store, tiny, train, unpack_format
 
 SCRIPT = runpy.run_path(str(ROOT / "results/collect.py"))
 collect, withdraw = SCRIPT["collect"], SCRIPT["withdraw"]
@@ -41,9 +41,9 @@ def probe(record, name, accuracy):
     return ProbeResult(probe=name, points=[{"strength": 0.1, "measures": {"accuracy": accuracy}}], **about)
 
 
-@pytest.mark.parametrize("format", ["format-1", "format-2"])
-def test_packing_changes_nothing_but_the_last_digits_of_curves(format):
-    shutil.copytree(Path(__file__).with_name(format), RUNS)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_packing_changes_nothing_but_the_last_digits_of_curves(version):
+    unpack_format(version)
     collect(RUNS, PUBLISHED)
     done = [record for record in records() if record.is_final]
     for before, after in zip(done, records(PUBLISHED), strict=True):

@@ -4,7 +4,6 @@ import json
 import re
 import runpy
 import shlex
-import shutil
 from pathlib import Path
 
 import psutil
@@ -14,12 +13,14 @@ import torch
 import capsbench
 from capsbench.data.catalog import data_hash
 from capsbench.data.scenes import overlay, to_pixels
+from capsbench.model.layers import channels_last
+from capsbench.model.networks import Task
 from capsbench.records.folders import RunFolder
 from capsbench.records.results import read_results
 from capsbench.runs.prepare import prepare
 from capsbench.runs.tensors import load_checkpoint
 
-from helpers import ROOT, RUNS, records, report_of
+from helpers import ROOT, RUNS, records, report_of, unpack_format
 
 PUBLISHED = ROOT / "results/published"
 NUMBER = re.compile(r"[-−]?\d+(?:\.\d+)?")
@@ -27,12 +28,24 @@ FLAGS = (
     "--dataset digits --preset quick --channels 4 --types 1 --crop 19 --recon-weight 0 --max-steps 30 --test-limit 20"
 )
 HERE = [*FLAGS.split(), "--device", "cpu", "--read-out", "fixed"]  # with the changelog's upgrade step
+OLD_SOURCE = """from capsbench import Router
+from capsbench.model.networks import (
+    Task,
+    channels_last,
+)
+
+class Old(Router):
+    def __init__(self, shape, options):
+        super().__init__(shape, options)
+        children, parents, _, _, types = shape
+        self.sizes, self.imported = (children, parents, types), [channels_last, Task]
+"""
 
 
 @pytest.fixture(params=[1, 2, 3])
 def stored(request):
-    """What that format's release left: a study, copies of its built-in files as extensions, a stopped run and MLflow."""
-    shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.tar.xz"), filter="data")
+    """What that format's release left: a study, its built-in files as extensions, a stopped run and MLflow."""
+    unpack_format(request.param)
     assert {record.format_version for record in records()} == {request.param}
     return [record for record in records() if record.status == "done"]
 
@@ -44,6 +57,12 @@ def test_stored_weights_and_extensions_give_what_they_gave(stored):
         images = overlay(to_pixels(prepare(record.settings, Path()).test.images))
         assert record.run_id == record.settings.run_id
         torch.testing.assert_close(model(images).presence, torch.tensor(then["presence"]), rtol=1e-3, atol=1e-5)
+
+
+def test_stored_source_may_use_names_that_have_moved():
+    Path("old.py").write_text(OLD_SOURCE)
+    router = capsbench.make_router("old.py", children=4, parents=3)
+    assert (router.sizes, router.imported) == ((4, 3, 1), [channels_last, Task])
 
 
 def test_a_stored_run_is_found_done_and_a_stored_checkpoint_resumes(stored, cli):

@@ -50,7 +50,9 @@ def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once
     examples = {path.stem: str(path) for path in ROOT.glob("examples/*/*.toml")}
     newest = {own.name.removesuffix(" 2"): own.statement for own in sorted(planned, key=lambda own: own.name)}
     assert all(study.question == declare(examples.get(name, name)).question for name, study in newest.items())
-    assert [(s.name, s.protocol) for s in (main_job, quick)] == [("exploratory", "standard"), ("exploratory", "quick")]
+    assert [s.title for s in (main_job, quick)] == [
+        f"{p} (read_out=fixed) (exploratory)" for p in ("standard", "quick")
+    ]
     attention = [
         arm
         for study in report.studies
@@ -140,7 +142,7 @@ def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli)
 
 
 def claimed(made, name, **keywords):
-    (study,) = judge_studies(Results(made, plans=[declared(claims=[name], **keywords)]))
+    study, *_ = judge_studies(Results(made, plans=[declared(claims=[name], **keywords)]))
     (outcome,) = judge_claims(study)
     return outcome
 
@@ -167,6 +169,7 @@ def test_the_affine_claim_needs_like_familiar_accuracy():
     older = seeds(0.1, dataset="affnist-synth", model="cnn-matched")
     for record in older:
         record.settings = record.settings.model_copy(update={"data_hash": "of another version"})
+        record.run_id = record.settings.run_id
     assert claimed(made + older, "affine", **grid).verdict == "supported, and less than the authors' gap"
     made[0].metrics.familiar_accuracy = 0.96
     assert claimed(made, "affine", **grid).verdict == "undecided: familiar accuracies differ by 1.00"

@@ -9,6 +9,13 @@ from typing import Any
 
 FORMAT_VERSION = 4
 Fields = dict[str, Any]
+REWRITES = {
+    r"(from capsbench\.model\.networks import (?:\([^)]*|.*))\bchannels_last\b": (
+        r"from capsbench.model.layers import channels_last; \1Network"
+    ),
+    r"^(\s*\(?\w+(?:, ?\w+){4}\)? = (?:self\.|(?:self\.)?router\.)?shape)\b(?![\[.])": r"\1[:5]",  # it had no grid
+    r"(def route_with\(self, [^,()]+, [^,()]+)\)": r"\1, activation=None)",
+}
 
 
 def migrated(fields: Fields) -> Fields:
@@ -17,6 +24,13 @@ def migrated(fields: Fields) -> Fields:
         if fields.get("format_version", FORMAT_VERSION) <= version:
             step(fields)
     return fields
+
+
+def migrated_source(source: str) -> str:
+    """A record holds its extensions' source, which may use names that have moved since. Each line keeps its number."""
+    for pattern, replacement in REWRITES.items():
+        source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
+    return source
 
 
 def _from_format_1(fields: Fields) -> None:
