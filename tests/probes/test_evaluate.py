@@ -52,7 +52,7 @@ def test_results_lie_beside_an_unchanged_record_and_are_measured_once(monkeypatc
     assert evaluate(None, ["fgsm", "noise"]).equals(found)
 
 
-def test_r23_after_a_change_to_the_attacks_they_run_again_and_never_pool_with_the_old(monkeypatch):
+def test_after_a_change_to_the_attacks_they_run_again_and_never_pool_with_the_old(monkeypatch):
     assert probe_version() == "1", "give the new fingerprint its version in PROBE_VERSIONS"
     run = train()
     evaluate(run, "fgsm", strengths=[0.1])

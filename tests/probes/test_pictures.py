@@ -89,7 +89,7 @@ def test_overlapping_digits_get_a_colour_each(model):
     assert pictures._paired(guesses, labels).tolist() == [[1, 9, 5], [4, 5, 6]]
 
 
-def test_r33_couplings_and_reconstructions_of_any_batch(model):
+def test_couplings_and_reconstructions_of_any_batch(model):
     images = model.preprocess([SEVEN] * 4)
     couplings, drawn = model.couplings(images), model.reconstruct(images)
     assert couplings.shape == (3, 4, model.network.router.shape.children, 10) and drawn.shape == images.shape
@@ -100,7 +100,7 @@ def test_r33_couplings_and_reconstructions_of_any_batch(model):
 
 
 @pytest.mark.slow
-def test_r34_an_exported_model_loads_without_capsbench(model):
+def test_an_exported_model_loads_without_capsbench(model):
     images = model.preprocess([SEVEN] * 2)
     torch.export.save(exported := torch.export.export(model, (images,)), "model.pt2")
     torch.testing.assert_close(exported.module()(images).presence, model(images).presence)
@@ -110,7 +110,7 @@ def test_r34_an_exported_model_loads_without_capsbench(model):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[7, 7]\n"
 
 
-def test_r35_images_come_in_any_form_and_wrong_ones_are_named(model):
+def test_images_come_in_any_form_and_wrong_ones_are_named(model):
     image, expected = Image.open(SEVEN).convert("L"), model.preprocess([SEVEN])
     array = np.array(image)
     tensor = torch.from_numpy(array)[None] / 255

@@ -32,7 +32,7 @@ def verdicts(study):
     return [(c.arm.label, c.control.label, c.verdict) for c in study.comparisons]
 
 
-def test_r24_no_added_run_or_study_changes_a_verdict():
+def test_no_added_run_or_study_changes_a_verdict():
     made, plan = four_routers(), declared(router=["none", "dynamic"])
     (alone,) = judge_studies(Results(made[:6], plans=[plan]))
     made += [fake_record(0.1, router=router, seed=3) for router in ("none", "dynamic")]
@@ -44,7 +44,7 @@ def test_r24_no_added_run_or_study_changes_a_verdict():
     assert [(c.arm.label, len(c.differences)) for c in loose.comparisons] == [("dynamic", 4), ("em", 3), ("static", 3)]
 
 
-def test_r22_the_published_report_shows_the_declared_studies_and_each_probe_once():
+def test_the_published_report_shows_the_declared_studies_and_each_probe_once():
     report = report_of(read_results(PUBLISHED_DIR))
     *planned, main_job, quick = report.studies
     examples = {path.stem: str(path) for path in ROOT.glob("examples/*/*.toml")}
@@ -105,7 +105,7 @@ def test_more_seeds_or_data_sets_extend_a_study_and_another_margin_makes_a_new_o
     ],
     ids=str,
 )
-def test_r27_a_study_has_its_own_baseline_and_comparisons(keywords, pairs):
+def test_a_study_has_its_own_baseline_and_comparisons(keywords, pairs):
     (study,) = judge_studies(Results([], plans=[declared(**keywords)]))
     assert [f"{arm} vs {control}" for arm, control, _ in verdicts(study)] == pairs
 

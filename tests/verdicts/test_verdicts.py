@@ -94,7 +94,7 @@ def test_a_gap_inside_the_margin_is_negligible_and_routers_are_ranked_against_ea
     assert list(answers(study, [])) == ["mnist: vb and em tie for the lead."]
 
 
-def test_r28_collapsed_runs_give_no_verdict_and_uneven_classes_go_by_balanced_accuracy():
+def test_collapsed_runs_give_no_verdict_and_uneven_classes_go_by_balanced_accuracy():
     made = seeds(0.5, 0, router="none") + seeds(0.9)
     for record, balanced in zip(made, (0.7, 0.7, 0.7, 0.55, 0.56, 0.55), strict=True):
         record.data.test_counts, record.metrics.balanced_accuracy = [9000, 1000], balanced
@@ -105,7 +105,7 @@ def test_r28_collapsed_runs_give_no_verdict_and_uneven_classes_go_by_balanced_ac
     assert verdicts(made)[0] == {"dynamic": (None, "no verdict (5 collapsed)")}
 
 
-def test_r32_the_next_command_keeps_the_users_choices_and_a_section_narrows_every_format(cli):
+def test_the_next_command_keeps_the_users_choices_and_a_section_narrows_every_format(cli):
     store(seeds(0.9, router="none") + seeds(0.95), "my runs")
     flags = ["--results-dir", "my runs", "--baseline", "dynamic", "--name", "dynamic=Ours, at last"]
     suggested = cli("report", *flags).err.partition("Next: ")[2].replace("\\\n", "")
