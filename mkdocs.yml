@@ -21,32 +21,18 @@ plugins:
           options: {heading_level: 3, show_source: false, show_root_heading: true, show_bases: false, separate_signature: true, show_signature_annotations: true, filters: ["!^_"], members_order: source, docstring_style: null}
 nav:
   - Overview: README.md
+  - docs/start.md
+  - docs/studies.md
+  - docs/data.md
+  - docs/extending.md
+  - docs/protocol.md
+  - docs/findings.md
+  - docs/leaderboard.md
+  - docs/speed.md
+  - docs/reference.md
+  - docs/development.md
   - Results:
-      - docs/findings.md
-      - docs/leaderboard.md
-      - docs/results.md
       - The tables: results/README.md
       - The full report: report/index.html
-  - Using it:
-      - docs/installing.md
-      - docs/commands.md
-      - docs/python.md
-      - docs/data.md
-      - docs/studies.md
-      - docs/report.md
-      - docs/pictures.md
-      - docs/probes.md
-      - docs/routers.md
-      - docs/extending.md
-      - docs/gpu.md
-      - docs/clusters.md
-  - Reference:
-      - docs/api.md
-      - docs/protocol.md
-      - docs/parts.md
-      - docs/depth.md
-      - docs/speed.md
-      - docs/records.md
-      - docs/architecture.md
-      - CHANGELOG.md
-      - CONTRIBUTING.md
+  - CHANGELOG.md
+  - CONTRIBUTING.md

@@ -1,8 +1,7 @@
-"""The examples in the docs, as typed."""
+"""The examples in the docs, as typed. Those marked `sh` or `py` are too slow to run, or need what is not here."""
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 import tomllib
@@ -15,12 +14,14 @@ from capsbench.settings.study import declare
 
 from helpers import ROOT
 
-WHOLE_PAGES = {
-    "routers.md": r"attract@\w+ \(scale=4\)",
-    "data.md": r"\['rectangle'\]",
-    "python.md": "dynamic +-?0",
-    "extending.md": "invert@",
-    "pictures.md": "explorer.html",
+PRINTED = {  # by each page's examples
+    "start.md": "dynamic +-?0",
+    "studies.md": "Does EM routing help",
+    "data.md": r"50\.png\W+rectangle",
+    "extending.md": r"(?s)attract@\w+ \(scale=4\).*patches@",
+    "findings.md": "cnn-matched",
+    "speed.md": "dynamic",
+    "reference.md": "invert@",
 }
 
 
@@ -28,7 +29,7 @@ def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize(("page", "expected"), WHOLE_PAGES.items())
+@pytest.mark.parametrize(("page", "expected"), PRINTED.items())
 @pytest.mark.slow
 def test_the_examples_run(page, expected):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -43,15 +44,9 @@ def test_the_examples_run(page, expected):
     assert re.search(expected, out)
 
 
-@pytest.mark.parametrize(
-    "page", sorted({page.name for page in ROOT.glob("docs/*.md")} - {*WHOLE_PAGES, "api.md", "installing.md"})
-)
-@pytest.mark.slow
-def test_each_other_page_opens_with_an_example_that_runs(cli, page):
-    language, code = blocks(page)[0]
-    assert language == "bash" and code in (ROOT / "docs" / page).read_text(encoding="utf-8").partition("\n## ")[0]
-    for line in code.replace("\\\n", "").splitlines():
-        assert cli(*shlex.split(line, comments=True)[1:]).out
+def test_no_page_has_examples_that_are_not_run():
+    pages = (page.name for page in ROOT.glob("docs/*.md"))
+    assert {page for page in pages if {"bash", "python"} & dict(blocks(page)).keys()} == PRINTED.keys()
 
 
 def test_the_example_study_loads():
@@ -65,18 +60,16 @@ def test_links_lead_to_files():
             assert (page.parent / target).exists(), (page, target)
 
 
-def test_the_architecture_lists_the_layers_that_the_linter_holds():
+def test_the_development_page_lists_the_layers_that_the_linter_holds():
     layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
     rows = re.findall(
-        r"^\| (`.*?) \|",
-        (ROOT / "docs/architecture.md").read_text().partition("## The packages")[2],
-        flags=re.MULTILINE,
+        r"^\| (`.*?) \|", (ROOT / "docs/development.md").read_text().partition("## The packages")[2], flags=re.MULTILINE
     )
     assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == layers[::-1]
 
 
 def test_the_reference_has_every_public_name_and_each_has_a_docstring():
-    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/reference.md").read_text(), flags=re.MULTILINE)
     assert sorted(listed) == sorted(capsbench.__all__)
     assert [name for name in listed if (getattr(capsbench, name).__doc__ or f"{name}(").startswith(f"{name}(")] == []
 
