@@ -14,7 +14,7 @@ from capsbench.errors import UserError, unknown
 from capsbench.extensions.fingerprint import fingerprint
 from capsbench.extensions.shipped import SHIPPED
 
-# Each kind's group of entry points, and but for routers its folder in variants/.
+# Each kind's group of entry points, which also names its folder in variants/. Routers lie in variants/ itself.
 GROUPS = {
     "router": "routers",
     "dataset": "datasets",

@@ -1,4 +1,4 @@
-"""The run record: all that is known about one run. docs/records.md describes each field."""
+"""The run record: all that is known about one run. docs/reference.md describes each field."""
 
 import math
 from datetime import datetime

@@ -12,7 +12,8 @@ from capsbench.extensions.fingerprint import fingerprint
 # Raise this when a change to the code changes what the same settings compute.
 PROTOCOL_VERSION = 1
 TUNING_SEED = 1_000_003  # kept for tuning; no table of test accuracy shows it
-LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group"}  # they shape no number but by the data
+# Left out of a run's id: these only name things, and `data_hash` covers the data that they choose.
+LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group"}
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
 POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
 WARM_UP = 0.05  # of the steps, under the cosine schedule

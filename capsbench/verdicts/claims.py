@@ -1,4 +1,4 @@
-"""What the papers conclude, as tests that a shorter study can make. Each rule was fixed before its runs ended."""
+"""What the papers conclude, as tests that a shorter study can make."""
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""Faults 23 to 28: data that could be misread in silence."""
+"""Data that could be misread in silence."""
 
 import gzip
 import hashlib

@@ -1,4 +1,4 @@
-"""Fault 29: every router, and the whole network, does what any other module does."""
+"""Every router, and the whole network, does what any other module does."""
 
 import copy
 import pickle

@@ -41,7 +41,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", ROUTERS)
 def test_every_built_in_router_passes_check(cli, name):
-    """Also faults 10 and 11: each learns 52 images of 26 classes."""
+    """Each also learns 52 images of 26 classes."""
     out = cli("check", name).out
     assert "FAIL" not in out and out.count("ok  ") >= 8
 

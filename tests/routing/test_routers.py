@@ -1,4 +1,4 @@
-"""The routers against their formulas. `test_fault_N` is row N of the table in docs/protocol.md."""
+"""The routers against their formulas. Each `test_fault_` rules out a fault seen in public capsule code."""
 
 import json
 import math
