@@ -45,14 +45,15 @@ def csv_files() -> Iterator[tuple[Path, str]]:
         (own.name, arm.dataset, arm.label, seed, arm.runs[seed].settings.lr, 100 * accuracy, arm.runs[seed].run_id)
         for own in declared
         for arm in own.arms
-        for seed, accuracy in sorted(arm.accuracies.items())
+        for seed, accuracy in arm.accuracies.items()
+        if arm.runs[seed].metrics
     ]
     judged = [
         (own.name, c.arm.dataset, c.arm.label, c.control.label, *points, c.wording)
         for own in declared
         for c in own.comparisons
         if c.verdict
-        for points in [[round(100 * value, 2) + 0 for value in (c.verdict.difference, *c.verdict.interval)]]
+        for points in [[round(100 * value, 2) + 0 for value in (c.estimate.mean, *c.estimate.interval)]]
     ]
     for name, rows, columns in [
         ("runs", runs, ["seed", "lr", "test_accuracy", "run_id"]),

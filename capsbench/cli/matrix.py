@@ -188,7 +188,7 @@ def _progress(results: Results) -> list[str]:
     for plan in results.studies:
         if plan.study and plan.has_comparisons:
             states = [own.state for own in survey(results, plan.rows) if not own.settings.is_tuning]
-            lines.append(f"{plan.study.summary} Done: {states.count('done'):,} of {counted(len(states), 'run')}.")
+            lines.append(f"{plan.statement.summary} Done: {states.count('done'):,} of {counted(len(states), 'run')}.")
     return lines
 
 

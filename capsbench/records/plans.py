@@ -67,6 +67,12 @@ class Plan(Document):
         return self.study.name if self.study else None
 
     @property
+    def statement(self) -> Study:
+        """As it bears on these rows."""
+        assert self.study
+        return self.study.on(row.settings.dataset for row in self.rows)
+
+    @property
     def ids(self) -> set[str]:
         """Of its runs and its trials."""
         return {run_id for row in self.rows for run_id in (*row.trial_ids, *row.run_ids.values())}

@@ -1,9 +1,10 @@
 """The run record: all that is known about one run. docs/reference.md describes each field."""
 
+import base64
 import math
 from datetime import datetime
 from itertools import pairwise
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 from pydantic_core import from_json
@@ -15,6 +16,9 @@ from capsbench.probes.results import Evidence, Point, RoutedExample
 from capsbench.settings.definition import DECODER_WIDTHS, POSE_DIM, Option, Settings
 from capsbench.settings.wording import title
 from capsbench.training.progress import Fraction, Progress, Stored
+
+if TYPE_CHECKING:
+    import numpy as np
 
 UNEVEN = 1.5  # the largest class over the smallest
 COLLAPSED_SHARE = 0.99  # of the test images, given one class
@@ -57,6 +61,11 @@ class Data(Stored):
     pixel_scale: tuple[float, float] | None = None  # the values that became 0 and 255, unless they were those
     deep_scale: tuple[float, float] | None = None  # for deep images to predict on, if it has no other
     origins: dict[str, str] = {}  # of the splits
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of a guess."""
+        return 1 / math.comb(len(self.classes), self.objects)
 
     @property
     def is_uneven(self) -> bool:
@@ -146,6 +155,14 @@ class Record(Document, Progress):
     @property
     def title(self) -> str:
         return title(self.settings, self.router_options)
+
+    @property
+    def right_images(self) -> "np.ndarray":
+        """`right`, unpacked: 1 or 0 for each test image."""
+        import numpy as np  # which commands that only list runs do without
+
+        assert self.right and self.data
+        return np.unpackbits(np.frombuffer(base64.b64decode(self.right), np.uint8), count=self.data.test_images)
 
     @property
     def machine(self) -> str:

@@ -22,7 +22,7 @@ def spread_note(arms: Sequence[Arm]) -> str:
 
 def accuracy(arm: Arm) -> Entry:
     entry = summary(arm, "test_accuracy", full=True)
-    parts = [entry.text] if arm.done else []
+    parts = [entry.text] if arm.rows else []
     if arm.is_uneven:
         parts.append(f"balanced {summary(arm, 'balanced_accuracy').text}")
     if arm.done and (tuning := arm.tuning) and not tuning.is_search and arm.value_of(tuning.setting) is not None:

@@ -14,7 +14,7 @@ from capsbench.settings.wording import qualified
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.comparisons import Comparison, Standing
 from capsbench.verdicts.probes import ATTACK_UNIT, compare_under, probe_groups
-from capsbench.verdicts.statistics import BETTER, EQUIVALENT, LEAST_PAIRS, NEGLIGIBLE, UNDECIDED, WORSE
+from capsbench.verdicts.statistics import BETTER, EQUIVALENT, LEAST_SEEDS, NEGLIGIBLE, UNDECIDED, WORSE
 from capsbench.verdicts.studies import JudgedStudy
 
 SENTENCES = {
@@ -50,8 +50,12 @@ def answer(study: JudgedStudy) -> Answer:
     sentences = _in_brief(study.comparisons)
     for name, own in group(alone, lambda arm: arm.label).items():
         sentences.append(f"{name} leads {_where([arm.dataset for arm in own], len(datasets))}.")
+    if troubles := [
+        *dict.fromkeys(f"{text} seeds on {c.arm.dataset}" for c in study.comparisons for text in c.troubles)
+    ]:
+        sentences.append(f"{listed(troubles)}, and those runs count.")
     sentences += [f"So far {study.progress}."] if study.progress else []
-    counts = [len(comparison.differences) for comparison in study.comparisons if comparison.differences]
+    counts = [comparison.seeds for comparison in study.comparisons if comparison.seeds]
     return Answer(study.name, study.question, " ".join(sentences), _seeds(counts or [0]))
 
 
@@ -62,19 +66,19 @@ def answer_on_attacks(study: JudgedStudy) -> Answer | None:
         return None
     caution = ["Only one attack was tried, and one may fail on a weak network."] if attacks.is_one_attack else []
     text = " ".join(_in_brief(found) + caution)
-    seeds = _seeds([len(c.differences) for c in found])
+    seeds = _seeds([c.seeds for c in found])
     return Answer(study.name, f"Does any withstand attacks better than {study.baseline}?", text, seeds, attacks.name)
 
 
 def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]]:
     """For each data set, who leads, and a sentence for each comparison."""
     found, benches = {}, by_coverage(study.arms, benches)
-    for dataset, own in group((c for c in study.comparisons if c.arm.done and c.control.done), _dataset).items():
+    for dataset, own in group((c for c in study.comparisons if c.arm.scores and c.control.scores), _dataset).items():
         leads = [_lead(standing) for standing in study.standings if standing.ranked[0].dataset == dataset]
         if not any(comparison.verdict for comparison in own):
             best = max((arm for c in own for arm in c[:2]), key=lambda arm: fmean(arm.scores.values() or [0]))
             leads = (
-                [f"{best.label} has the highest mean, but it takes {LEAST_PAIRS} seeds to tell."] if best.scores else []
+                [f"{best.label} has the highest mean, but it takes {LEAST_SEEDS} seeds to tell."] if best.scores else []
             )
         found[" ".join([f"{dataset}:", *leads])] = [_sentence(comparison, benches) for comparison in own]
     return found
@@ -100,7 +104,7 @@ def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
         return comparison.arm.dataset + (f" at {comparison.strength:g}" if comparison.strength else "")
 
     if not (judged := [comparison for comparison in comparisons if comparison.verdict]):
-        return [f"There is no verdict before {LEAST_PAIRS} seeds."]
+        return [f"There is no verdict before {LEAST_SEEDS} seeds."]
     real = [comparison for word in (BETTER, WORSE) for comparison in judged if comparison.word == word]
     unit = "strength" if judged[0].strength else "data set"
     places = len(set(map(place, judged)))
@@ -137,6 +141,8 @@ def _seeds(counts: Sequence[int]) -> str:
 
 
 def _lead(standing: Standing) -> str:
+    if waiting := listed([arm.label for arm in standing.unranked]):
+        return f"no leader until {waiting} {'have' if standing.unranked[1:] else 'has'} {LEAST_SEEDS} seeds."
     first, *level = labels = [arm.label for arm in standing.leaders]
     if standing.is_tie:
         return f"{listed(labels)} tie{'' if len(labels) == len(standing.ranked) else ' for the lead'}."
@@ -146,10 +152,10 @@ def _lead(standing: Standing) -> str:
 
 
 def _sentence(comparison: Comparison, benches: Sequence[Bench]) -> str:
-    arm, control, differences, verdict, *_ = comparison
+    arm, control, estimate, verdict, *_ = comparison
     ratio, needed = step_time_ratio(arm, control, benches), seeds_to_decide(comparison)
-    facts = [f"{signed(100 * fmean(differences))} points"] if differences else []
-    facts += [f"n={len(differences)}", *comparison.troubles, *(comparison.caveats if verdict else ())]
+    facts = [f"{signed(100 * estimate.mean)} points"] if estimate.seeds else []
+    facts += [f"n={estimate.seeds}", *comparison.troubles, *(comparison.caveats if verdict else ())]
     facts.append("speed not measured" if ratio is None else f"{ratio:.1f}× the time")
     advice = f"; {needed} seeds would decide" if needed else ""
     return f"{SENTENCES[comparison.word].format(arm.label, control.label)}: {', '.join(facts)}{advice}."

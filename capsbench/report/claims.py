@@ -16,7 +16,7 @@ from capsbench.settings.presets import preset_of
 from capsbench.settings.wording import matrix_command
 from capsbench.verdicts.arms import Arm, without
 from capsbench.verdicts.claims import ATTACKED_IMAGES, EPSILON, LIKE_FAMILIAR, Outcome, judge_claims
-from capsbench.verdicts.statistics import welch_interval
+from capsbench.verdicts.statistics import LEAST_SEEDS, against_published
 from capsbench.verdicts.studies import JudgedStudy
 
 TRIALS, ENSEMBLE = 3, 7
@@ -153,12 +153,10 @@ FIGURES = (
 
 def conclusions_table(studies: Sequence[JudgedStudy]) -> Table:
     def row(study: JudgedStudy, outcome: Outcome) -> list[Entry]:
-        claim, (arm, *_), differences, interval, verdict = outcome
-        ours = Entry(BLANK)
-        if differences:
-            ends = f" {in_points(interval)}" if interval else ""
-            mean, pairs = 100 * fmean(differences), len(differences)
-            ours = Entry(f"{signed(mean)}{ends}, n={pairs}", mean, n=pairs, arm=arm)
+        claim, (arm, *_), estimate, verdict = outcome
+        ends = f" {in_points(estimate.interval)}" if estimate.seeds >= LEAST_SEEDS else ""
+        mean, seeds = 100 * estimate.mean, estimate.seeds
+        ours = Entry(f"{signed(mean)}{ends}, n={seeds}", mean, n=seeds, arm=arm) if seeds else Entry(BLANK)
         length = f"{arm.done[0].total_steps:,} steps on " if arm.done else ""
         theirs = Entry(f"{claim.gap:+g}", claim.gap) if claim.gap else Entry("above zero")
         setups = Entry(f"{length}{arm.dataset}, {arm.settings.preset} network"), Entry(claim.source)
@@ -166,10 +164,10 @@ def conclusions_table(studies: Sequence[JudgedStudy]) -> Table:
 
     rows = [row(study, outcome) for study in studies for outcome in judge_claims(study)]
     rule = (
-        "The rule: take the contrast at each seed, and its uncorrected 95% t-interval. Supported: it lies above zero. "
+        "The rule: take the contrast's uncorrected 95% interval, as for a verdict. Supported: it lies above zero. "
         "Contradicted: it lies below. Undecided: it holds zero. The affine claim is also undecided unless the mean "
-        f"familiar accuracies lie within {100 * LIKE_FAMILIAR:g} points. Attacks: each network's strongest, at an "
-        f"epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched."
+        f"familiar accuracies lie within {100 * LIKE_FAMILIAR:g} points. Attacks: the strongest that both "
+        f"networks had, at an epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched."
     )
     columns = ["Conclusion", "Study", "Authors' gap", "Ours", "Verdict", "Our runs", "Theirs"]
     return Table("conclusions", "The papers' conclusions (points of accuracy)", columns, rows, 2, [rule])
@@ -188,7 +186,7 @@ def unrun_claims(arms: Sequence[Arm]) -> list[PublishedFigure]:
 def rule(errors: Sequence[float], claim: PublishedFigure) -> str:
     if len(errors) < 2:
         return "inconclusive"
-    low, high = welch_interval(errors, claim.error, claim.spread, TRIALS)
+    low, high = against_published(errors, claim.error, claim.spread, TRIALS).interval
     if low == high:  # no spread on either side, so nothing to judge by
         return "inconclusive"
     if low > 0 or high < 0:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -24,6 +25,7 @@ from capsbench.report.table import slug
 from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import Arm, group
+from capsbench.verdicts.contrasts import are_paired
 from capsbench.verdicts.probes import ProbeGroup, probe_groups
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -175,15 +177,19 @@ def _differences(study: JudgedStudy) -> Chart:
     found = {comparison.arm: comparison for comparison in reversed(study.comparisons)}
 
     def points(arm: Arm) -> Points:
-        verdict = found[arm].verdict if arm in found else None
-        interval = tuple(100 * end for end in verdict.interval) if verdict else ()
-        return [(100 * difference, interval) for difference in found[arm].differences] if arm in found else []
+        if not ((own := found.get(arm)) and own.seeds):
+            return []
+        interval = tuple(100 * end for end in own.estimate.interval) if own.verdict else ()
+        theirs = (
+            own.control.scores if are_paired(own[:2]) else dict.fromkeys(arm.scores, fmean(own.control.scores.values()))
+        )
+        return [(100 * (score - theirs[seed]), interval) for seed, score in arm.scores.items() if seed in theirs]
 
     controls = {comparison.control.label for comparison in found.values()}
     control = controls.pop() if len(controls) == 1 else "its control"
     has_interval = any(comparison.verdict for comparison in found.values())
     shown = "the mean, its uncorrected 95% interval, and each seed" if has_interval else EACH_SEED
-    caption = f"The paired difference from {control}"
+    caption = f"The difference from {control}"
     x = f"Points of accuracy over {control}"
     return Chart("differences", caption, drawing.rows, x, "", points, None, shown)
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from statistics import fmean, median
@@ -13,47 +12,34 @@ from capsbench.records.bench import Bench
 from capsbench.report.accuracy import accuracy, protocol_note
 from capsbench.report.evidence import evidence_of
 from capsbench.report.speed import by_coverage, step_time_ratio
-from capsbench.report.table import BLANK, Entry, Table, signed, slug
+from capsbench.report.table import BLANK, Entry, Table, in_points, signed, slug
+from capsbench.report.verdicts import rule_note
 from capsbench.verdicts.arms import Arm, group
-from capsbench.verdicts.statistics import BETTER, LEAST_PAIRS, WORSE
+from capsbench.verdicts.boards import Board, ByDataset, boards
+from capsbench.verdicts.statistics import BETTER, LEAST_SEEDS, WORSE
 from capsbench.verdicts.studies import JudgedStudy
 
 MARKS = {BETTER: "†", WORSE: "‡"}
-BOARDS = {"images": "single images", "capsules": "scenes"}  # by what the data holds. No rank spans both.
-
-
-def boards(study: JudgedStudy) -> dict[str, JudgedStudy]:
-    """The study as it is on each kind of data. With only one kind, that has no name."""
-    kinds = group(study.arms, lambda arm: BOARDS[arm.settings.input])
-    return {
-        kind * (len(kinds) > 1): replace(
-            study, arms=arms, standings=[s for s in study.standings if s.ranked[0] in arms]
-        )
-        for kind, arms in kinds.items()
-    }
-
-
-def ranks(study: JudgedStudy) -> dict[str, int]:
-    """By the mean of each router's ranks on the data sets. One that lacks a data set has none."""
-    by_router = group((found for standing in study.standings for found in standing.ranks.items()), lambda f: f[0].label)
-    means = {name: fmean(r for _, r in own) for name, own in by_router.items() if len(own) == len(study.standings)}
-    return {
-        name: 1 + sum(other < means[name] for other in means.values()) for name in sorted(means, key=means.__getitem__)
-    }
 
 
 def placing(study: JudgedStudy) -> str:
     """An entrant's rank on each board, in sentences."""
-    return " ".join(_placing(board, f" on {kind}" if kind else "") for kind, board in boards(study).items())
-
-
-def _placing(study: JudgedStudy, where: str) -> str:
-    overall, name = ranks(study), study.statement.entrant
-    if not (own := [arm.label for arm in study.arms if arm.settings.router == name and arm.label in overall]):
-        return f"{name} has no rank{where} until it has {LEAST_PAIRS} seeds on each data set."
-    best = min(own, key=overall.__getitem__)
-    tied = listed([other for other, rank in overall.items() if rank == overall[best] and other != best])
-    return f"{best} ranks {overall[best]} of {len(overall)}{where}{f', tied with {tied}' if tied else ''}."
+    entered, sentences = {comparison.arm.label for comparison in study.comparisons}, []
+    for kind, rows, places in boards(study):
+        where = f" on {kind}" if kind else ""
+        if not (best := next((label for label in places if label in entered), None)):
+            sentences.append(
+                f"{study.statement.entrant} has no rank{where} until it has {LEAST_SEEDS} seeds on each data set."
+            )
+            continue
+        level = f", and is not shown to differ from {listed(names)}" if (names := places[best].level_with) else ""
+        lacking = (
+            f" The ranks leave out {listed(left)}, for lack of runs."
+            if (left := [*sorted(rows.keys() - places)])
+            else ""
+        )
+        sentences.append(f"{best} ranks {places[best].rank} of {len(places)}{where}{level}.{lacking}")
+    return " ".join(sentences)
 
 
 def relative_times(study: JudgedStudy, benches: Sequence[Bench]) -> dict[Arm, float]:
@@ -70,46 +56,61 @@ def relative_times(study: JudgedStudy, benches: Sequence[Bench]) -> dict[Arm, fl
 
 
 def leaderboard_tables(study: JudgedStudy, benches: Sequence[Bench]) -> list[Table]:
-    return [_board_table(board, kind, benches) for kind, board in boards(study).items()]
-
-
-def _board_table(study: JudgedStudy, kind: str, benches: Sequence[Bench]) -> Table:
-    overall, routers = ranks(study), group(study.arms, lambda arm: arm.label)
-    waiting = [name for name, own in routers.items() if not any(arm.runs for arm in own)]
-    places = {arm: _place(rank, own.ranks.values()) for own in study.standings for arm, rank in own.ranks.items()}
-    marks = {c.control: MARKS.get(str(c.word), "") for c in study.comparisons if study.statement.entrant}
-    datasets, rows = list(dict.fromkeys(arm.dataset for arm in study.arms)), []
     times = relative_times(study, benches)
+    return [
+        _board_table(board, study, times) for board in boards(study) if any(_has_runs(r) for r in board.rows.values())
+    ]
+
+
+def _board_table(board: Board, study: JudgedStudy, times: dict[Arm, float]) -> Table:
+    arms = [arm for row in board.rows.values() for arm in row.values()]
+    comparisons = [comparison for comparison in study.comparisons if comparison.arm in arms]
+    marks = {c.control: MARKS.get(str(c.word), "") for c in comparisons if study.statement.entrant}
+    datasets, seeds = list(dict.fromkeys(arm.dataset for arm in arms)), max(len(arm.seeds) for arm in arms)
+    waiting = [label for label, row in board.rows.items() if not _has_runs(row)]
 
     def scored(arm: Arm | None) -> Entry:
         entry = accuracy(arm) if arm else Entry("not run")
-        text = entry.text.replace(f" (n={len(arm.seeds)})", "") if arm else entry.text
-        return entry._replace(text=f"{text}{marks.get(arm, '')} ({places[arm]})" if arm in places else text)
+        return entry._replace(text=entry.text.replace(f" (n={seeds})", "") + marks.get(arm, "")) if arm else entry
 
-    for name in sorted(routers.keys() - waiting, key=lambda name: (overall.get(name, len(routers) + 1), name)):
-        arms, rank = {arm.dataset: arm for arm in routers[name]}, overall.get(name)
-        row = [Entry(_place(rank, overall.values()), rank) if rank else Entry("-")]
-        row.append(Entry(name, cite=next(iter(citations([routers[name][0].settings.method])), None)))
-        rows.append([*row, *(scored(arms.get(dataset)) for dataset in datasets), *_costs(routers[name], times)])
-    seeds = max(len(arm.seeds) for arm in study.arms)
+    rows = []
+    for label in dict.fromkeys([*board.places, *sorted(board.rows.keys() - waiting)]):
+        own = list(board.rows[label].values())
+        rank, gain, level = _standing(board, label)
+        name = Entry(label, cite=next(iter(citations([own[0].settings.method])), None))
+        rows.append([rank, name, gain, level, *map(scored, map(board.rows[label].get, datasets)), *_costs(own, times)])
     notes = [
-        f"Test accuracy (%): the mean ± the standard deviation over {seeds} seeds. In brackets is the rank on that "
-        "data set: one more than the number of routers that are shown to be better, by paired t-tests with Holm's "
-        "correction over all pairs. The first column orders the means of those ranks, and = marks a tie.",
-        f"Step time: over {study.baseline}'s, as the median over the data sets. Parameters: on {datasets[0]}, without "
-        "the decoder. Forced uniform: the change in accuracy on each data set when the trained network's couplings are "
-        f"made uniform. {protocol_note(study.arms)}",
+        f"Rows are ordered by their gain over {study.baseline}, in points: the mean over the data sets, with its 95% "
+        "interval. Level with: the ranks that a row is not shown to differ from, after Holm's correction over all "
+        f"pairs. Test accuracy (%) is the mean ± the standard deviation over {seeds} seeds. {rule_note(comparisons)}",
+        f"Step time: over {study.baseline}'s, as the median over the data sets. Parameters: on the first data set, "
+        "without the decoder. Forced uniform: the change in accuracy on each data set when the trained network's "
+        f"couplings are made uniform. {protocol_note(arms)}",
     ]
-    if not all(record.has_learned for arm in study.arms for record in arm.done):
-        notes.append("A collapsed run counts in the mean but not in the tests, which can flatter that router's rank.")
     if entrant := study.statement.entrant:
         notes.append(f"† {entrant} is better, and ‡ worse, after Holm's correction over its comparisons there.")
     notes += [f"Not run yet: {listed(waiting)}."] if waiting else []
-    columns = ["Rank", "Router", *datasets, "Step time", "Parameters", "Forced uniform"]
+    columns = ["Rank", "Router", "Gain", "Level with", *datasets, "Step time", "Parameters", "Forced uniform"]
     version = f", version {study.statement.version}" if study.statement.version else ""
-    provisional = f" (provisional, since only {study.progress})" if study.progress else ""
-    title = f"Leaderboard{f' for {kind}' if kind else ''}{version}{provisional}"
-    return Table(slug(f"leaderboard {kind}"), title, columns, rows, 2, notes)
+    provisional = " (provisional, since runs are missing)" if any(arm.unfilled for arm in arms) else ""
+    title = f"Leaderboard{f' for {board.kind}' if board.kind else ''}{version}{provisional}"
+    return Table(slug(f"leaderboard {board.kind}"), title, columns, rows, 2, notes)
+
+
+def _has_runs(row: ByDataset) -> bool:
+    return any(arm.runs for arm in row.values())
+
+
+def _standing(board: Board, label: str) -> list[Entry]:
+    """Its rank, its gain, and the ranks that it is level with, such as `2-4, 7`."""
+    if not (place := board.places.get(label)):
+        return [Entry("-"), Entry(BLANK), Entry(BLANK)]
+    rank, gain, level_with = place
+    ranks = sorted({board.places[other].rank for other in level_with})
+    spans = group(enumerate(ranks), lambda pair: pair[1] - pair[0]).values()
+    level = ", ".join("-".join(dict.fromkeys(map(str, (span[0][1], span[-1][1])))) for span in spans)
+    gained = Entry(f"{signed(100 * gain.mean)} {in_points(gain.interval)}", 100 * gain.mean) if gain else Entry("")
+    return [Entry(str(rank), rank), gained, Entry(level)]
 
 
 def citations(names: Iterable[str]) -> dict[str, str]:
@@ -121,10 +122,6 @@ def own_citation(version: int | None) -> str:
     suite = f", leaderboard version {version}" if version else ""
     fields = f"  title = {{capsbench: a Benchmark of Capsule Routing}},\n  note = {{Version {__version__}{suite}}}"
     return f"@misc{{capsbench,\n  key = {{capsbench}},\n{fields}\n}}"
-
-
-def _place(rank: int, ranks: Iterable[int]) -> str:
-    return f"={rank}" if list(ranks).count(rank) > 1 else str(rank)
 
 
 def _costs(arms: Sequence[Arm], relative: dict[Arm, float]) -> list[Entry]:

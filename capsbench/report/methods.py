@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from capsbench.console import counted, listed
 from capsbench.records.tuning import RATIO
-from capsbench.report.verdicts import FOLDS_NOTE
+from capsbench.report.verdicts import rule_note
 from capsbench.settings.definition import CHOICES, DECAY, DECAY_STEPS, WARM_UP
 from capsbench.settings.wording import assignments, qualified, typed
 from capsbench.verdicts.arms import Arm, group
@@ -30,10 +30,9 @@ def methods(study: JudgedStudy) -> list[str]:
         f"Each was trained with {seeds} seed{'' if seeds == '1' else 's'}. At a given seed, all share the split, the "
         "order of the batches, the augmentation and the starting weights of their common layers. The model of the last "
         "step was scored, so the test set chose nothing.",
-        "Differences in test accuracy were paired by seed and judged by two-sided t-tests at the 5% level, with Holm's "
-        "correction over the comparisons on each data set. Two were called equivalent if two one-sided tests, "
-        f"corrected alike, placed their difference within {study.statement.margin_text}.",
-        *([FOLDS_NOTE] if any(arm.settings.folds for arm in arms) else []),
+        "Differences in test accuracy were judged by two-sided tests at the 5% level, with Holm's correction over the "
+        "comparisons on each data set. Two were called equivalent if two one-sided tests, corrected alike, placed "
+        f"their difference within {study.statement.margin_text}. {rule_note(study.comparisons)}",
         _environment(arms),
     ]
     return [" ".join(sentences), _every_setting(arms, plainest)]

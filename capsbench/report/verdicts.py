@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 
 from capsbench.records.schema import Record
 from capsbench.report.accuracy import protocol_note
@@ -10,7 +9,8 @@ from capsbench.report.table import BLANK, Entry, Table, in_points, signed
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import group
 from capsbench.verdicts.comparisons import PERHAPS_NEGLIGIBLE, RATE_SENSITIVE, Comparison
-from capsbench.verdicts.statistics import MOST_SEEDS, sampling_error
+from capsbench.verdicts.contrasts import are_paired
+from capsbench.verdicts.statistics import MOST_SEEDS
 from capsbench.verdicts.studies import JudgedStudy
 
 MOST_NAMED = 4
@@ -19,7 +19,12 @@ MARKS = {
     RATE_SENSITIVE: "Rate-sensitive: a neighbouring learning rate moves validation accuracy by more than this.",
     PERHAPS_NEGLIGIBLE: "Perhaps negligible: the mean lies within the margin, but the true difference may not.",
 }
-FOLDS_NOTE = "Each seed tests on another fold, and the tests have Nadeau and Bengio's correction for shared images."
+FOLDS_NOTE = "Each seed tests on another fold, so t-tests are paired by seed, with Nadeau and Bengio's correction."
+WORLDS_NOTE = "Where each seed draws its own world, t-tests are paired by seed."
+WELCH_NOTES = {
+    True: "Welch's test counts the seeds' spread and the test set's own noise.",
+    False: "Welch's test counts the seeds' spread alone where runs did not keep which images they got right.",
+}
 STATUS_NOTES = {
     "planned": "These comparisons were declared with the study.",
     "other baseline": "The study did not plan this baseline, so these verdicts are exploratory.",
@@ -32,7 +37,7 @@ def verdict_table(study: JudgedStudy) -> Table:
     notes = [
         f"{STATUS_NOTES[study.status]} {_method_note(study.comparisons, study.statement.margin_text)} "
         "To decide: about how many seeds would settle an undecided one. Detectable: the true difference that these "
-        "seeds would find 80% of the time. Test set: the 95% sampling error of one accuracy on so many test images.",
+        "seeds would find 80% of the time. Test set: the part of the interval that more seeds would not shrink.",
         protocol_note(study.arms),
         *_provenance_note(study.comparisons),
     ]
@@ -55,29 +60,43 @@ def probe_verdict_table(comparisons: Sequence[Comparison], margin: str, name: st
     return Table(name, title, [*COLUMNS[:3], "Strength", *COLUMNS[3:]], rows, 4, [note])
 
 
+def rule_note(comparisons: Sequence[Comparison]) -> str:
+    """Which tests gave these their verdicts."""
+    notes = dict.fromkeys(
+        (FOLDS_NOTE if c.arm.settings.folds else WORLDS_NOTE) if are_paired(c[:2]) else WELCH_NOTES[_counts_test_set(c)]
+        for c in comparisons
+        if c.seeds
+    )
+    return " ".join([*notes, "Every run counts: a collapsed one as it scored, and a diverged one as chance."])
+
+
+def _counts_test_set(comparison: Comparison) -> bool:
+    return not are_paired(comparison[:2]) and all(len(arm.rights) > 1 for arm in comparison[:2])
+
+
 def seeds_to_decide(comparison: Comparison) -> str | None:
     seeds = comparison.verdict and comparison.verdict.seeds_to_decide
     return None if not seeds else f"about {seeds}" if seeds < MOST_SEEDS else f"over {MOST_SEEDS - 1}"
 
 
 def _row(comparison: Comparison) -> list[Entry]:
-    arm, control, differences, verdict, *_ = comparison
-    pairs, mean = len(differences), 100 * fmean(differences or [0])
-    row = [Entry(arm.dataset), Entry(arm.label), Entry(control.label, arm=control)]
-    row.append(Entry(", ".join([str(pairs), *comparison.troubles]), pairs))
-    row.append(Entry(signed(mean), mean, n=pairs, arm=arm) if pairs else Entry(BLANK))
+    arm, control, estimate, verdict, *_ = comparison
+    seeds, mean = estimate.seeds, 100 * estimate.mean
+    row = [Entry(arm.dataset), Entry(arm.label), Entry(control.label, arm=control), Entry(str(seeds), seeds)]
+    row.append(Entry(signed(mean), mean, n=seeds, arm=arm) if seeds else Entry(BLANK))
     if verdict is None:
         return [*row, Entry(BLANK), Entry(BLANK), Entry(comparison.wording)]
     p = f"{verdict.p:.3f}" if verdict.p >= 0.001 else "< 0.001"
-    return [*row, Entry(in_points(verdict.interval)), Entry(p, verdict.p), Entry(comparison.wording, arm=arm)]
+    return [*row, Entry(in_points(estimate.interval)), Entry(p, verdict.p), Entry(comparison.wording, arm=arm)]
 
 
 def _power(comparison: Comparison) -> list[Entry]:
     if not (verdict := comparison.verdict):
         return [Entry(BLANK)] * 3
-    noise = 100 * sampling_error(fmean(comparison.control.scores.values()), comparison.control.test_images)
+    noise = 100 * 1.96 * comparison.estimate.lasting**0.5
+    of_test_set = Entry(f"±{noise:.2f}", noise) if _counts_test_set(comparison) else Entry(BLANK)
     needed = Entry(seeds_to_decide(comparison) or BLANK, verdict.seeds_to_decide)
-    return [needed, Entry(f"{100 * verdict.detectable:.2f}", 100 * verdict.detectable), Entry(f"±{noise:.2f}", noise)]
+    return [needed, Entry(f"{100 * verdict.detectable:.2f}", 100 * verdict.detectable), of_test_set]
 
 
 def _method_note(comparisons: Sequence[Comparison], margin: str) -> str:
@@ -88,11 +107,10 @@ def _method_note(comparisons: Sequence[Comparison], margin: str) -> str:
     uneven = ", ".join(dict.fromkeys(comparison.arm.dataset for comparison in comparisons if comparison.arm.is_uneven))
     marks = {mark for comparison in comparisons for mark in comparison.marks}
     notes = [
-        f"Differences are in points of accuracy{f', balanced over the classes on {uneven}' if uneven else ''}, paired "
-        f"by seed. Equivalent and negligible: shown to lie within the margin of {margin}. The intervals are "
-        "uncorrected.",
+        f"Differences are in points of accuracy{f', balanced over the classes on {uneven}' if uneven else ''}. "
+        f"{rule_note(comparisons)} Equivalent and negligible: shown to lie within the margin of {margin}. "
+        "The intervals are uncorrected.",
         *([f"Holm's correction ran over this many comparisons: {'; '.join(families)}."] if families else []),
-        *([FOLDS_NOTE] if any(comparison.arm.settings.folds for comparison in comparisons) else []),
         *(note for mark, note in MARKS.items() if mark in marks),
     ]
     return " ".join(notes)
@@ -100,20 +118,12 @@ def _method_note(comparisons: Sequence[Comparison], margin: str) -> str:
 
 def _provenance_note(comparisons: Iterable[Comparison]) -> list[str]:
     """If the runs of any comparison differ in their code, their PyTorch or their hardware."""
-    within: dict[str, set[str]] = defaultdict(set)
-    across: dict[str, set[str]] = defaultdict(set)
+    found: dict[str, set[str]] = defaultdict(set)
     for arm, control, *_ in comparisons:
-        pairs = [[arm.runs[seed], control.runs[seed]] for seed in arm.scores.keys() & control.scores.keys()]
-        for found, records in [*((within, pair) for pair in pairs), (across, [r for pair in pairs for r in pair])]:
-            for name, values in _differences(records).items():
-                found[name] |= values
-    between_seeds = {name: values for name, values in across.items() if name not in within}
-    sentences = {"Runs that are paired differ in": within, "From seed to seed, the runs differ in": between_seeds}
-    return [
-        f"{start} {' and '.join(f'{name} ({_some(values)})' for name, values in sorted(found.items()))}."
-        for start, found in sentences.items()
-        if found
-    ]
+        for name, values in _differences([*arm.done, *control.done]).items():
+            found[name] |= values
+    named = " and ".join(f"{name} ({_some(values)})" for name, values in sorted(found.items()))
+    return [f"Runs that are compared differ in {named}."] if found else []
 
 
 def _differences(records: Sequence[Record]) -> dict[str, set[str]]:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -21,6 +21,7 @@ MAX_FILE_BYTES = 1_000_000
 STUDIES = Path(__file__).parent / "studies"
 
 MARGIN = 0.5  # points of accuracy, unless a study states its own
+USUAL_MARGINS: dict[str, Any] = {"margin": MARGIN, "margins": {"mnist": 0.1}}  # there the whole error is half a point
 EACH, ALL, PRESET = "each", "all", "preset"  # in comparisons: any router, every pair, and a setting's usual value
 TUNE, TUNE_ON, TRIALS = "tune", "tune_on", "trials"  # axes that say how an arm is tuned
 USUAL_TRIALS, MOST_TRIALS = 8, 16
@@ -58,6 +59,11 @@ class Study(BaseModel):
     grids: list[Any] = Field([], exclude=True)
     published: list[str] = Field([], exclude=True)  # routers whose runs ship with capsbench
     is_altered: bool = Field(False, exclude=True)  # flags replaced axes, which its comparisons may still name
+
+    def on(self, datasets: Iterable[str]) -> "Study":
+        """Without the margins of other data sets."""
+        kept = {name: self.margins[name] for name in datasets if name in self.margins}
+        return self.model_copy(update={"margins": kept})
 
     def margin_on(self, dataset: str) -> float:
         return self.margins.get(dataset, self.margin)
@@ -136,7 +142,7 @@ def combinations(grid: Grid) -> Iterator[Choices]:
 def _stated(fields: dict[str, Any]) -> Study:
     lists = {key: [fields[key]] for key in ("comparisons", "claims") if isinstance(fields.get(key), str)}
     try:
-        study = Study.model_validate({"margin": MARGIN} | fields | lists, strict=True)
+        study = Study.model_validate(({} if "margin" in fields else USUAL_MARGINS) | fields | lists, strict=True)
     except ValidationError as error:
         raise invalid(error) from error
     if unclear := [text for text in study.comparisons if text != ALL and len(sides_of(text)) != 2]:

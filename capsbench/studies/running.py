@@ -68,8 +68,7 @@ def preview(study: Study, runtime: Runtime, resources: Resources, estimate: bool
     runs = planned.tuning + planned.seeds + planned.waiting
     left = _left(runs, runtime, unsized) + _later_trials(rows, results.index, unsized) if estimate else []
     seconds = estimate_seconds(left, results.records, find_device(devices[0]), runtime.data_dir) if left else 0
-    assert plan.study
-    return Preview(plan.study, survey(results, rows), len(left), seconds / len(devices), devices[0])
+    return Preview(plan.statement, survey(results, rows), len(left), seconds / len(devices), devices[0])
 
 
 def _planned(study: Study, runtime: Runtime, resources: Resources) -> tuple[Plan, Runtime, list[str]]:
@@ -147,12 +146,11 @@ def _later_trials(rows: Sequence[Row], index: RunIndex, absent: Collection[str])
 
 
 def _announce(plan: Plan, planned: PlannedRuns, runtime: Runtime, absent: Collection[str]) -> None:
-    assert plan.study
     left = _left(named := planned.tuning + planned.seeds, runtime, absent)
     for run in {run.data_hash: run for run in left}.values():
         say_data(run, runtime.data_dir)
     later = f", and {len(planned.waiting):,} more once they are tuned" if planned.waiting else ""
-    say(f"{plan.study.summary}\n{counted(len(named), 'cell')}, {len(left):,} to run{later}.")
+    say(f"{plan.statement.summary}\n{counted(len(named), 'cell')}, {len(left):,} to run{later}.")
 
 
 def _download(plan: Plan, runtime: Runtime) -> threading.Thread | None:

@@ -6,8 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from capsbench.errors import UserError
 from capsbench.records.frame import measures
@@ -52,6 +54,7 @@ class Arm:
     seeds: set[int]  # that are planned
     runs: dict[int, Record]
     tuning: Tuning | None = None
+    is_published: bool = False  # a rival of an entry
     name: str = ""  # of its router, as tables show it
     label: str = ""  # of its row in its study's tables
     column: str = ""  # and of its column
@@ -91,8 +94,16 @@ class Arm:
 
     @cached_property
     def rows(self) -> dict[int, dict[str, Any]]:
-        """Of its finished runs in the frame, by seed."""
-        return {record.settings.seed: measures(record) for record in self.done}
+        """Of its runs that have ended, in the frame, by seed. One that diverged scores as a guess would."""
+        data = next((record.data for record in self.runs.values() if record.data), None)
+        chance = dict.fromkeys(("test_accuracy", "balanced_accuracy"), data.chance if data else 0.0)
+        ended = sorted((seed, record) for seed, record in self.runs.items() if record.is_final)
+        return {seed: measures(record) | (chance if record.status == "diverged" else {}) for seed, record in ended}
+
+    @cached_property
+    def rights(self) -> np.ndarray:
+        """[runs, images]: which test images each finished run got right, of those that kept that."""
+        return np.array([record.right_images for record in self.done if record.right] or np.zeros((0, 0)), np.float32)
 
     def values(self, column: str, where: str | None = None) -> dict[int, Any]:
         """By seed, from the rows that have one, and in which the column `where` is true."""
@@ -109,13 +120,19 @@ class Arm:
 
     @cached_property
     def scores(self) -> dict[int, float]:
-        """What verdicts go by: balanced accuracy if the classes are uneven, and nothing from a collapsed run."""
-        return self.values("balanced_accuracy" if self.is_uneven else "test_accuracy", where="learned")
+        """What verdicts go by: balanced accuracy if the classes are uneven. Every run counts."""
+        return self.values("balanced_accuracy" if self.is_uneven else "test_accuracy")
 
     @property
     def test_images(self) -> int:
-        """That are independent trials."""
-        return max(self.values("independent_test_images").values(), default=1)
+        """That are independent trials. Under balanced accuracy the small classes weigh more, so they are fewer."""
+        images = max(self.values("independent_test_images").values(), default=1)
+        counts = next((r.data.test_counts for r in self.done if r.data and r.data.is_uneven), [])
+        return (
+            min(images, round(len(present) * harmonic_mean(present)))
+            if (present := [*filter(None, counts)])
+            else images
+        )
 
     @property
     def unfilled(self) -> list[int]:
@@ -223,7 +240,8 @@ def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -
         choice = found and (found.settings.fold is not None or (chosen.choices if chosen else {}))
         settings = settings.model_copy(update={"lr": chosen.rate}) if chosen else settings
         arm = arms.setdefault(
-            (settings.preset, same, repr(choice)), Arm(settings, row.router_options, dataset, set(), {}, tuning)
+            (settings.preset, same, repr(choice)),
+            Arm(settings, row.router_options, dataset, set(), {}, tuning, row.is_published),
         )
         arm.seeds.update(row.seeds)
         arm.runs |= {seed: record for seed, run_id in row.run_ids.items() if (record := index.get(run_id))}

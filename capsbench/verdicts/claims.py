@@ -5,8 +5,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from capsbench.verdicts.arms import Arm, group
+from capsbench.verdicts.contrasts import contrast, contrast_of
 from capsbench.verdicts.probes import ATTACK_UNIT, probe_groups
-from capsbench.verdicts.statistics import LEAST_PAIRS, UNDECIDED, paired_interval
+from capsbench.verdicts.statistics import LEAST_SEEDS, UNDECIDED, Estimate
 from capsbench.verdicts.studies import JudgedStudy
 
 SUPPORTED, CONTRADICTED = "supported", "contradicted"
@@ -70,8 +71,7 @@ CLAIMS = {
 class Outcome(NamedTuple):
     claim: Claim
     arms: list[Arm]
-    differences: list[float]
-    interval: tuple[float, float] | None
+    estimate: Estimate
     verdict: str
 
 
@@ -88,24 +88,28 @@ def judge_claims(study: JudgedStudy) -> Iterator[Outcome]:
 
 def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
     """Supported if the 95% interval of the contrast lies above zero, and contradicted if it lies below."""
-    scores = _under_attack(arms) if claim.is_attacked else [arm.values("test_accuracy", "learned") for arm in arms]
-    seeds = sorted(set.intersection(*map(set, scores)))
-    weights = claim.contrast.values()
-    differences = [sum(weight * own[seed] for weight, own in zip(weights, scores, strict=True)) for seed in seeds]
-    if len(seeds) < LEAST_PAIRS:
-        return Outcome(claim, arms, differences, None, f"no verdict (under {LEAST_PAIRS} seeds)")
-    low, high = paired_interval(differences, 1 / (ATTACKED_IMAGES if claim.is_attacked else arms[0].test_images))
+    weights = list(claim.contrast.values())
+    estimate = (
+        contrast_of(_under_attack(arms), weights, arms, ATTACKED_IMAGES)
+        if claim.is_attacked
+        else contrast(arms, weights)
+    )
+    if estimate.seeds < LEAST_SEEDS:
+        return Outcome(claim, arms, estimate, f"no verdict (under {LEAST_SEEDS} seeds)")
+    low, high = estimate.interval
     verdict = SUPPORTED if low > 0 else CONTRADICTED if high < 0 else UNDECIDED
-    familiar = [fmean(arm.values("familiar_accuracy").get(seed, 0) for seed in seeds) for arm in arms]
+    familiar = [fmean(arm.values("familiar_accuracy").values() or [0]) for arm in arms]
     if max(familiar) - min(familiar) > LIKE_FAMILIAR:
         verdict = f"{UNDECIDED}: familiar accuracies differ by {100 * (max(familiar) - min(familiar)):.2f}"
     elif claim.gap and 100 * high < claim.gap and verdict != CONTRADICTED:
         verdict += ", and less than the authors' gap"
-    return Outcome(claim, arms, differences, (low, high), verdict)
+    return Outcome(claim, arms, estimate, verdict)
 
 
 def _under_attack(arms: Sequence[Arm]) -> list[dict[int, float]]:
-    """Each network's lowest accuracy under any attack that applies to it."""
-    attacks = [own for own in probe_groups(arms) if (own.unit, own.images) == (ATTACK_UNIT, ATTACKED_IMAGES)]
-    curves = [{seed: attacks[0].curve(arm.runs[seed]) for seed in arm.scores if attacks} for arm in arms]
-    return [{seed: curve[EPSILON] for seed, curve in own.items() if EPSILON in curve} for own in curves]
+    """Each run's lowest accuracy under the attacks that all these runs had."""
+    attacks = [own for own in probe_groups(arms) if (own.unit, own.images) == (ATTACK_UNIT, ATTACKED_IMAGES)][:1]
+    found = [{r.settings.seed: own.accuracies(r).get(EPSILON) for r in arm.done for own in attacks} for arm in arms]
+    tried = [set(own) for side in found for own in side.values() if own]
+    alike = set.intersection(*tried) if tried else set()
+    return [{seed: min(own[name] for name in alike) for seed, own in side.items() if own and alike} for side in found]

@@ -1,4 +1,4 @@
-"""Paired comparisons of arms, and who leads."""
+"""Comparisons of arms, and who leads."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from capsbench.records.schema import COLLAPSED
 from capsbench.settings.study import Study
 from capsbench.verdicts.arms import Arm, group
+from capsbench.verdicts.contrasts import contrast
 from capsbench.verdicts.pairing import is_alike
-from capsbench.verdicts.statistics import BETTER, LEAST_PAIRS, NEGLIGIBLE, UNDECIDED, WORSE, Verdict, judge
+from capsbench.verdicts.statistics import BETTER, LEAST_SEEDS, NEGLIGIBLE, UNDECIDED, WORSE, Estimate, Verdict, judge
 
 RATE_SENSITIVE, PERHAPS_NEGLIGIBLE = "rate-sensitive", "perhaps negligible"
 
@@ -18,7 +19,7 @@ RATE_SENSITIVE, PERHAPS_NEGLIGIBLE = "rate-sensitive", "perhaps negligible"
 class Comparison(NamedTuple):
     arm: Arm
     control: Arm
-    differences: list[float]  # one for each seed
+    estimate: Estimate  # of the arm's score less the control's
     verdict: Verdict | None = None
     marks: tuple[str, ...] = ()  # beyond the caveats of its arms
     family: int = 1  # how many comparisons its correction ran over
@@ -27,26 +28,28 @@ class Comparison(NamedTuple):
 
     @classmethod
     def of(cls, arm: Arm, control: Arm) -> "Comparison":
-        ours, theirs = arm.scores, control.scores
-        return cls(arm, control, [ours[seed] - theirs[seed] for seed in ours if seed in theirs])
+        return cls(arm, control, contrast([arm, control], [1, -1]))
+
+    @property
+    def seeds(self) -> int:
+        """Of the side that has fewer."""
+        return self.estimate.seeds
+
+    @property
+    def difference(self) -> float | None:
+        return self.estimate.mean if self.seeds else None
 
     @property
     def word(self) -> str | None:
         return self.verdict.word if self.verdict else None
 
     @property
-    def difference(self) -> float | None:
-        return fmean(self.differences) if self.differences else None
-
-    @property
     def wording(self) -> str:
-        if self.verdict is None:
-            is_spoilt = any(COLLAPSED in trouble for trouble in self.troubles)
-            return f"no verdict ({', '.join(self.troubles) if is_spoilt else f'under {LEAST_PAIRS} seeds'})"
-        word = self.verdict.word
+        word = self.word or "no verdict"
         if word == NEGLIGIBLE:
-            word += " gain" if self.verdict.difference > 0 else " loss"
-        return f"{word} ({', '.join(self.caveats)})" if self.caveats else word
+            word += " gain" if self.estimate.mean > 0 else " loss"
+        notes = [*(self.caveats if self.verdict else [f"under {LEAST_SEEDS} seeds"]), *self.troubles]
+        return f"{word} ({', '.join(notes)})" if notes else word
 
     @property
     def caveats(self) -> list[str]:
@@ -54,23 +57,24 @@ class Comparison(NamedTuple):
 
     @property
     def troubles(self) -> list[str]:
-        """The runs on either side that the verdict leaves out."""
-        ended = (record for arm in (self.arm, self.control) for record in arm.runs.values() if record.is_final)
-        counts = Counter(r.status if r.status == "diverged" else COLLAPSED for r in ended if not r.has_learned)
-        return [f"{count} {trouble}" for trouble, count in sorted(counts.items())]
+        """The runs on either side that did not learn. They count all the same."""
+        found = []
+        for arm in (self.arm, self.control):
+            states = Counter(row["status"] for row in arm.rows.values() if not row["learned"])
+            found += [
+                f"{arm.label} {state.replace('done', COLLAPSED)} at {n} of {len(arm.rows)}"
+                for state, n in states.items()
+            ]
+        return found
 
 
 class Standing(NamedTuple):
     """Of the routers that ran under the same settings on one data set."""
 
-    ranked: list[Arm]  # those with enough seeds, best first
+    ranked: list[Arm]  # those with enough seeds, by their means
+    unranked: list[Arm]
     pairs: list[Comparison]  # each against each below it
-    leaders: list[Arm]  # the first, and all that were not shown to lie below it
-
-    @property
-    def ranks(self) -> dict[Arm, int]:
-        """One more than the number that are shown to be better."""
-        return {arm: 1 + sum(pair.control is arm and pair.word == BETTER for pair in self.pairs) for arm in self.ranked}
+    leaders: list[Arm]  # the first, and all that were not shown to lie below it; none while a rival is unranked
 
     @property
     def is_tie(self) -> bool:
@@ -83,17 +87,15 @@ def judged(
     comparisons: Sequence[Comparison],
     study: Study,
     family_of: Callable[[Comparison], Hashable] = lambda comparison: comparison.arm.dataset,
-    images: int | None = None,
 ) -> list[Comparison]:
     """With their verdicts."""
     found = list(comparisons)
     for places in group(range(len(found)), lambda place: family_of(found[place])).values():
         family = [found[place] for place in places]
         margin = study.margin_on(family[0].arm.settings.dataset) / 100
-        resolution = 1 / (images or max(comparison.arm.test_images for comparison in family))
-        folds = [comparison.arm.settings.folds or comparison.control.settings.folds for comparison in family]
-        verdicts = judge([comparison.differences for comparison in family], resolution, margin, folds)
-        for place, own, verdict in zip(places, family, verdicts, strict=True):
+        for place, own, verdict in zip(places, family, judge([c.estimate for c in family], margin), strict=True):
+            if verdict and own.arm.settings.folds:  # more of them would hardly shrink the error
+                verdict = verdict._replace(seeds_to_decide=None)
             marks = (*own.marks, *_marks(own, verdict, margin))
             found[place] = own._replace(verdict=verdict, family=len(family), marks=marks)
     return found
@@ -103,14 +105,14 @@ def standings(arms: Sequence[Arm], planned: Sequence[Comparison], study: Study) 
     """The highest mean is picked after the fact, so Holm's family for a ranking is all its pairs."""
     fields = {tuple(other for other in arms if is_alike(arm, other)): None for arm in arms if arm.settings.has_router}
     found = []
-    for field in (field for field in fields if len(field) > 1):
-        testable = (arm for arm in field if len(arm.scores) >= LEAST_PAIRS)
-        ranked = sorted(testable, key=lambda arm: fmean(arm.scores.values()), reverse=True)
+    for field in fields:
+        unranked = [arm for arm in field if len(arm.scores) < LEAST_SEEDS]
+        ranked = sorted((arm for arm in field if arm not in unranked), key=lambda arm: -fmean(arm.scores.values()))
         pairs = judged([Comparison.of(*two) for two in combinations(ranked, 2)], study)
         own = [c for c in planned if c.arm in field and c.control in field]
-        beaten = set(_losers([*(pair for pair in pairs if pair.arm is ranked[0]), *own]))
+        beaten = set(_losers([*(pair for pair in pairs if pair.arm is ranked[0]), *own])) - set(ranked[:1])
         if len(ranked) > 1:
-            found.append(Standing(ranked, pairs, [arm for arm in ranked if arm not in beaten] or ranked[:1]))
+            found.append(Standing(ranked, unranked, pairs, [] if unranked else [a for a in ranked if a not in beaten]))
     return found
 
 
@@ -120,7 +122,7 @@ def _losers(comparisons: Iterable[Comparison]) -> Iterable[Arm]:
 
 def _marks(comparison: Comparison, verdict: Verdict | None, margin: float) -> Iterable[str]:
     if verdict and verdict.is_real:
-        size = abs(verdict.difference)
+        size = abs(comparison.estimate.mean)
         moved = max(comparison.arm.rate_effect, comparison.control.rate_effect)
         if size < margin and verdict.word != NEGLIGIBLE:
             yield PERHAPS_NEGLIGIBLE

@@ -8,6 +8,7 @@ from capsbench.probes.results import probe_version
 from capsbench.records.schema import Record
 from capsbench.verdicts.arms import Arm
 from capsbench.verdicts.comparisons import Comparison, judged
+from capsbench.verdicts.contrasts import contrast_of
 from capsbench.verdicts.studies import JudgedStudy
 
 ATTACK_UNIT, ONE_ATTACK, STRONGEST = "epsilon", "one attack", "strongest attack"
@@ -57,14 +58,20 @@ def probe_groups(arms: Iterable[Arm]) -> list[ProbeGroup]:
 def compare_under(probes: ProbeGroup, study: JudgedStudy) -> list[Comparison]:
     """All the routers and strengths of a data set are one family for Holm's correction."""
     pairs = [pair for planned in study.comparisons for pair in _pairs(probes, planned.arm, planned.control)]
-    return judged(pairs, study.statement, images=probes.images)
+    return judged(pairs, study.statement)
 
 
 def _pairs(probes: ProbeGroup, arm: Arm, control: Arm) -> Iterator[Comparison]:
-    """Only runs that were probed alike are paired."""
-    ours, theirs = ({seed: probes.accuracies(side.runs[seed]) for seed in side.scores} for side in (arm, control))
-    marks = (ONE_ATTACK,) if probes.is_one_attack else ()
-    for strength in sorted({strength for points in ours.values() for strength in points}):
-        pairs = ((ours[seed].get(strength, {}), theirs.get(seed, {}).get(strength, {})) for seed in ours)
-        if differences := [min(a.values()) - min(b.values()) for a, b in pairs if a and a.keys() == b.keys()]:
-            yield Comparison(arm, control, differences, marks=marks, probe=probes.name, strength=strength)
+    """At each strength, under the probes that both sides had. A run that lacks one of those is left out."""
+    sides = [{r.settings.seed: probes.accuracies(r) for r in side.done} for side in (arm, control)]
+    for strength in sorted({strength for points in sides[0].values() for strength in points}):
+        found = [{seed: points[strength] for seed, points in side.items() if strength in points} for side in sides]
+        tried = [{name for own in side.values() for name in own} for side in found]
+        if alike := tried[0] & tried[1]:
+            scores = [
+                {seed: min(map(own.__getitem__, alike)) for seed, own in side.items() if alike <= own.keys()}
+                for side in found
+            ]
+            estimate = contrast_of(scores, [1, -1], [arm, control], probes.images)
+            marks = (ONE_ATTACK,) if probes.unit == ATTACK_UNIT and len(alike) == 1 else ()
+            yield Comparison(arm, control, estimate, marks=marks, probe=probes.name, strength=strength)

@@ -3,20 +3,53 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from statistics import fmean, stdev
+from statistics import fmean, variance
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
 
-ALPHA, POWER, LEAST_PAIRS, MOST_SEEDS = 0.05, 0.8, 3, 1000
+ALPHA, POWER, LEAST_SEEDS, MOST_SEEDS = 0.05, 0.8, 3, 1000
 BETTER, WORSE, NEGLIGIBLE, EQUIVALENT, UNDECIDED = "better", "worse", "negligible", "equivalent", "undecided"
+
+
+class Estimate(NamedTuple):
+    """A weighted sum of the means of independent samples, as in Welch's test."""
+
+    mean: float
+    variances: tuple[float, ...]  # of each sample's term
+    sizes: tuple[int, ...]
+    lasting: float = 0  # the variance that more seeds do not shrink: the test set's own
+
+    @classmethod
+    def of(cls, sample: Sequence[float], resolution: float = 0) -> "Estimate":
+        """Accuracies move in steps of one test image, so a few seeds can agree by chance. No spread is under a step."""
+        spread = max(variance(sample) if sample[1:] else 0, resolution**2)
+        return cls(fmean(sample or [0]), (spread / max(len(sample), 1),), (len(sample),))
+
+    @property
+    def seeds(self) -> int:
+        return min(self.sizes)
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(sum(self.variances) + self.lasting)
+
+    @property
+    def freedom(self) -> int:
+        """Welch's, rounded down; or the smallest sample's, if sizes differ. Otherwise false verdicts pass 5%."""
+        least, spread = max(self.seeds - 1, 1), sum(own**2 for own in self.variances)
+        return int(self.error**4 / spread * least + 1e-9) if spread and len(set(self.sizes)) == 1 else least
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """95%, uncorrected."""
+        reach = _critical(self.freedom, ALPHA) * self.error
+        return self.mean - reach, self.mean + reach
 
 
 class Verdict(NamedTuple):
     word: str
-    difference: float
-    interval: tuple[float, float]  # 95%, for this comparison alone
     p: float  # that there is no difference, after Holm's correction
     detectable: float  # the true difference that these seeds would find 80% of the time
     seeds_to_decide: int | None  # if it is undecided
@@ -26,41 +59,48 @@ class Verdict(NamedTuple):
         return self.word in (BETTER, WORSE, NEGLIGIBLE)
 
 
-def judge(
-    family: Sequence[Sequence[float]], resolution: float, margin: float, folds: Sequence[int | None] = ()
-) -> list[Verdict | None]:
-    """A verdict for each list of paired differences. One with too few has none, and still counts in the correction.
+def weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    terms = list(zip(estimates, weights, strict=True))
+    return Estimate(
+        sum(weight * own.mean for own, weight in terms),
+        tuple(weight**2 * part for own, weight in terms for part in own.variances),
+        tuple(size for own in estimates for size in own.sizes),
+        sum(weight**2 * own.lasting for own, weight in terms),
+    )
 
-    Folds share training images, so the variance of their mean gains a term (Nadeau and Bengio 2003).
+
+def image_variance(rights: Sequence[np.ndarray], weights: Sequence[float]) -> float:
+    """Of a contrast, from one test image to the next, were there endless seeds. Each array is [seeds, images].
+
+    With few seeds their luck on each image adds to that variance, and their own spread has counted it already.
     """
-    pairs = np.array([len(differences) for differences in family])
-    means, spreads = np.array([_moments(differences, resolution) for differences in family]).T
-    shared = np.array([1 / (count - 1) if count else 0 for count in folds or [None] * len(family)])
-    spreads = spreads * np.sqrt(1 + pairs * shared)
-    p_different, p_equivalent = p_values(means, spreads, pairs, margin)
-    verdicts: list[Verdict | None] = []
-    for n, mean, spread, p, word, has_folds in zip(
-        pairs, means, spreads, p_different, words(means, p_different, p_equivalent), shared, strict=True
-    ):
-        if n < LEAST_PAIRS:
-            verdicts.append(None)
-            continue
-        error, strictest = spread / math.sqrt(n), ALPHA / len(family)
-        reach = _critical(n - 1, ALPHA) * error
-        detectable = _detectable_t(n - 1, strictest) * error
-        seeds_help = word == UNDECIDED and not has_folds
-        needed = max(n + 1, _seeds_to_decide(mean, spread, margin, strictest)) if seeds_help else None
-        interval = float(mean - reach), float(mean + reach)
-        verdicts.append(Verdict(str(word), float(mean), interval, float(p), detectable, needed and int(needed)))
-    return verdicts
+    terms = list(zip(rights, weights, strict=True))
+    contrast = np.sum([weight * right.mean(0) for right, weight in terms], axis=0)
+    luck = sum(weight**2 * right.var(0, ddof=1).mean() / len(right) for right, weight in terms)
+    return max(0.0, float(contrast.var() - luck))
 
 
-def p_values(means: np.ndarray, spreads: np.ndarray, pairs: np.ndarray, margin: float) -> list[np.ndarray]:
-    """Of a paired t-test, and of two one-sided tests against the margin. The last axis is Holm's family."""
-    errors, freedoms = spreads / np.sqrt(pairs.clip(min=1)), (pairs - 1).clip(min=1)
+def judge(family: Sequence[Estimate], margin: float) -> list[Verdict | None]:
+    """A verdict for each. One with too few seeds has none, and still counts in the correction."""
+    means, errors, freedoms, seeds = np.array([(own.mean, own.error, own.freedom, own.seeds) for own in family]).T
+    p_different, p_equivalent = p_values(means, errors, freedoms, margin, seeds >= LEAST_SEEDS)
+    strictest = ALPHA / len(family)
+
+    def verdict(own: Estimate, word: str, p: float) -> Verdict:
+        needed = _seeds_to_decide(own, margin, strictest) if word == UNDECIDED else None
+        return Verdict(str(word), float(p), _detectable_t(own.freedom, strictest) * own.error, needed)
+
+    found = zip(family, words(means, p_different, p_equivalent), p_different, strict=True)
+    return [verdict(own, word, p) if own.seeds >= LEAST_SEEDS else None for own, word, p in found]
+
+
+def p_values(
+    means: np.ndarray, errors: np.ndarray, freedoms: np.ndarray, margin: float, is_tested: np.ndarray
+) -> list[np.ndarray]:
+    """Of a t-test, and of two one-sided tests against the margin. The last axis is Holm's family."""
     different = 2 * stats.t.sf(abs(means) / errors, freedoms)
     equivalent = stats.t.sf((margin - abs(means)) / errors, freedoms)
-    return [holm(np.where(pairs < LEAST_PAIRS, 1, p)) for p in (different, equivalent)]
+    return [holm(np.where(is_tested, p, 1)) for p in (different, equivalent)]
 
 
 def words(means: np.ndarray, p_different: np.ndarray, p_equivalent: np.ndarray) -> np.ndarray:
@@ -76,44 +116,23 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     return np.take_along_axis(np.maximum.accumulate(stepped, axis=-1).clip(max=1), order.argsort(axis=-1), -1)
 
 
-def paired_interval(differences: Sequence[float], resolution: float) -> tuple[float, float]:
-    """95%, uncorrected."""
-    mean, spread = _moments(differences, resolution)
-    reach = _critical(len(differences) - 1, ALPHA) * spread / math.sqrt(len(differences))
-    return mean - reach, mean + reach
-
-
-def sampling_error(accuracy: float, images: int) -> float:
-    """Half the width of the 95% Wilson interval that a finite test set leaves around an accuracy."""
-    interval = stats.binomtest(round(accuracy * images), images).proportion_ci(method="wilson")
-    return float(interval.high - interval.low) / 2
-
-
-def welch_interval(ours: Sequence[float], mean: float, spread: float | None, trials: int) -> tuple[float, float]:
-    """95%, for our mean less a published one. Without a published spread, theirs is one run with our spread."""
-    n, variance = len(ours), stdev(ours) ** 2
+def against_published(ours: Sequence[float], mean: float, spread: float | None, trials: int) -> Estimate:
+    """Our mean less a published one. Without a published spread, theirs is one run with our spread."""
+    own = Estimate.of(ours)
     if spread is None:
-        total, freedom = variance / n + variance, n - 1.0
-    else:
-        a, b = variance / n, spread**2 / trials
-        total, freedom = a + b, (a + b) ** 2 / (a**2 / (n - 1) + b**2 / (trials - 1))
-    reach = _critical(freedom, ALPHA) * math.sqrt(total)
-    return fmean(ours) - mean - reach, fmean(ours) - mean + reach
+        return Estimate(own.mean - mean, (variance(ours) * (1 + 1 / len(ours)),), own.sizes)
+    return weighted_sum([own, Estimate(mean, (spread**2 / trials,), (trials,))], [1, -1])
 
 
-def _moments(differences: Sequence[float], resolution: float) -> tuple[float, float]:
-    """Accuracies move in steps of one test image, so a few seeds can agree by chance. No spread is less than a step."""
-    spread = stdev(differences) if len(differences) > 1 else 0
-    return fmean(differences) if len(differences) else 0, max(spread, resolution)
-
-
-def _seeds_to_decide(mean: float, spread: float, margin: float, alpha: float) -> int:
-    """Were the true difference and spread the observed ones: until some verdict would come 80% of the time."""
-    seeds = np.arange(LEAST_PAIRS, MOST_SEEDS + 1)
-    error, t = spread / np.sqrt(seeds), stats.t(seeds - 1)
+def _seeds_to_decide(estimate: Estimate, margin: float, alpha: float) -> int:
+    """Were the true difference and spreads the observed ones: until some verdict would come 80% of the time."""
+    seeds = np.arange(estimate.seeds + 1, max(MOST_SEEDS, estimate.seeds + 1) + 1)
+    error = np.sqrt(np.dot(estimate.variances, estimate.sizes) / seeds + estimate.lasting)
+    t = stats.t(estimate.freedom * (seeds - 1) / (estimate.seeds - 1))
     # A mean is undecided if its size lies between these.
     least, most = (margin - t.isf(alpha) * error).clip(min=0), t.isf(alpha / 2) * error
-    undecided = sum(t.cdf((most - centre) / error) - t.cdf((least - centre) / error) for centre in (mean, -mean))
+    centres = estimate.mean, -estimate.mean
+    undecided = sum(t.cdf((most - centre) / error) - t.cdf((least - centre) / error) for centre in centres)
     return int(np.append(seeds[undecided <= 1 - POWER], MOST_SEEDS)[0])
 
 

@@ -11,7 +11,7 @@ from capsbench.records.schema import Record
 from capsbench.records.tuning import search
 from capsbench.settings.definition import CHOICES, TUNING_SEED
 from capsbench.settings.names import BASELINE
-from capsbench.settings.study import EACH, MARGIN, Side, Study
+from capsbench.settings.study import EACH, USUAL_MARGINS, Side, Study
 from capsbench.verdicts.arms import (
     PRESET_ORDER,
     Arm,
@@ -25,7 +25,7 @@ from capsbench.verdicts.arms import (
 )
 from capsbench.verdicts.comparisons import Comparison, Standing, judged, standings
 from capsbench.verdicts.pairing import fits, pairs_of, usual_comparisons
-from capsbench.verdicts.statistics import LEAST_PAIRS
+from capsbench.verdicts.statistics import LEAST_SEEDS
 
 EXPLORATORY = "exploratory"
 
@@ -70,7 +70,7 @@ class JudgedStudy:
 
     def row(self, comparison: Comparison) -> dict[str, Any]:
         """One of its verdicts, as a row of `compare`'s table."""
-        arm, control, differences, verdict, *_ = comparison
+        arm, control, estimate, verdict, *_ = comparison
         is_itself = arm.router == control.router
         return {
             "protocol": arm.protocol,
@@ -78,9 +78,9 @@ class JudgedStudy:
             "router": arm.label if is_itself else arm.router,
             "baseline": control.label if is_itself else control.router,
             "difference": comparison.difference,
-            "interval": verdict and verdict.interval,
+            "interval": verdict and estimate.interval,
             "p": verdict and verdict.p,
-            "n": len(differences),
+            "n": comparison.seeds,
             "verdict": comparison.wording,
             **({"probe": comparison.probe, "strength": comparison.strength} if comparison.probe else {}),
             "study": self.name,
@@ -144,19 +144,22 @@ def _declared(
     study: Study, arms: Sequence[Arm], baseline: str | None, everything: Sequence[Arm], names: Mapping[str, str]
 ) -> JudgedStudy:
     status: Literal["planned", "other baseline"] = "planned"
+    study = study.on(arm.settings.dataset for arm in arms)
     if baseline and baseline != _method(study.baseline, arms):
         status = "other baseline"
         study = study.model_copy(update={"baseline": baseline, "comparisons": [f"{EACH} vs {baseline}"]})
         if not any(arm.settings.method == baseline for arm in arms):
             arms = [*arms, *dict.fromkeys(control for _, control in pairs_of(study.comparisons, arms, everything))]
     arms = labelled(arms, _method(study.baseline, arms), names)
-    comparisons = judged([Comparison.of(*pair) for pair in pairs_of(study.comparisons, arms)], study)
+    pairs = (pair for pair in pairs_of(study.comparisons, arms) if status != "planned" or not pair[0].is_published)
+    comparisons = judged([Comparison.of(*pair) for pair in pairs], study)
     return JudgedStudy(study, status, arms, comparisons, standings(arms, comparisons, study))
 
 
 def _exploratory(loose: Sequence[Arm], others: Sequence[Arm], baseline: str, names: Mapping[str, str]) -> JudgedStudy:
     """With the arms of any study that they can be compared with. Each setting is its own family, of what has run."""
-    study = Study(name=EXPLORATORY, baseline=baseline, comparisons=usual_comparisons(baseline), margin=MARGIN)
+    study = Study(name=EXPLORATORY, baseline=baseline, comparisons=usual_comparisons(baseline), **USUAL_MARGINS)
+    study = study.on(arm.settings.dataset for arm in loose)
     own = {arm.key for arm in loose}
     partners = [
         arm for pair in pairs_of(study.comparisons, [*loose, *others]) if own & {a.key for a in pair} for arm in pair
@@ -170,8 +173,8 @@ def _exploratory(loose: Sequence[Arm], others: Sequence[Arm], baseline: str, nam
 
 
 def _loose_family(comparison: Comparison) -> object:
-    arm, control, differences, *_ = comparison
-    return arm.dataset, control.protocol, arm.protocol == control.protocol, len(differences) < LEAST_PAIRS
+    arm, control, *_ = comparison
+    return arm.dataset, control.protocol, arm.protocol == control.protocol, comparison.seeds < LEAST_SEEDS
 
 
 def _method(reference: str | None, arms: Sequence[Arm]) -> str | None:
