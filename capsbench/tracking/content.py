@@ -16,7 +16,6 @@ TAG_LENGTH = 5000  # the least that any MLflow store allows
 NAME_LENGTH = 250
 SEED, TUNING = "seed", "tuning"
 LAYOUT = 2  # of what is logged. A run that was mirrored in an earlier one is brought up to date.
-CURVES = ("loss", "train_accuracy", "validation_accuracy")
 
 
 def params(record: Record) -> dict[str, str]:
@@ -80,12 +79,7 @@ def run_name(record: Record) -> str:
 
 
 def metrics(record: Record) -> Iterator[tuple[str, float, int]]:
-    """Name, value and step. MLflow orders its charts by name, so the main curves are given a second, early one."""
-    for name, value, step in _metrics(record):
-        yield from ((own, value, step) for own in ([name, f"curves/{name}"] if name in CURVES else [name]))
-
-
-def _metrics(record: Record) -> Iterator[tuple[str, float, int]]:
+    """Name, value and step."""
     for step, loss in record.loss_curve:
         yield "loss", loss, step
     for name, curve in record.router_curves.items():

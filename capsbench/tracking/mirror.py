@@ -47,9 +47,8 @@ class Mirror:
         self.results_dir, self.is_on, self.study, self.plans = results_dir, is_on, study, plans
         self._opened: tuple[MlflowClient, str] | None = None
         self._due: dict[str, float] = {}
-        self._waiting: dict[str, tuple[RunFolder, Record]] = {}  # only a run's latest state is sent
+        self._waiting: dict[str, tuple[RunFolder, Record, bool]] = {}  # only a run's latest state is sent
         self._unfinished: dict[str, tuple[RunFolder, Record]] = {}
-        self._stopped: set[str] = set()
         self._changed = threading.Condition()
         self._is_sending = False
         self._has_warned = False
@@ -63,8 +62,7 @@ class Mirror:
     def __exit__(self, *_: object) -> None:
         for folder, record in list(self._unfinished.values()):
             if _is_stopped(folder, record):
-                self._stopped.add(record.run_id)
-                self._post(folder, record)
+                self._post(folder, record, is_stopped=True)
         with self._changed:
             while self._is_sending:
                 if not self._changed.wait(PATIENCE_SECONDS):
@@ -82,11 +80,11 @@ class Mirror:
             del self._unfinished[record.run_id]
         self._post(folder, record)
 
-    def _post(self, folder: RunFolder, record: Record) -> None:
+    def _post(self, folder: RunFolder, record: Record, is_stopped: bool = False) -> None:
         if not server_uri():
-            return self._send(folder, record)
+            return self._send(folder, record, is_stopped)
         with self._changed:
-            self._waiting[record.run_id] = folder, record
+            self._waiting[record.run_id] = folder, record, is_stopped
             if not self._is_sending:
                 self._is_sending = True
                 threading.Thread(target=self._send_waiting, daemon=True).start()
@@ -126,8 +124,7 @@ class Mirror:
                 update = self._waiting.pop(next(iter(self._waiting)))
             self._send(*update)
 
-    def _send(self, folder: RunFolder, record: Record) -> None:
-        is_stopped = record.run_id in self._stopped
+    def _send(self, folder: RunFolder, record: Record, is_stopped: bool) -> None:
         is_live = record.status == "running" and not is_stopped
         try:
             with self._store(0 if is_live else LOCK_SECONDS) as (client, experiment):
@@ -181,16 +178,9 @@ def _update(client: "MlflowClient", experiment: str, folder: RunFolder, record: 
     if not (run.inputs and run.inputs.dataset_inputs):
         name, content_hash = record.settings.dataset, record.settings.data_hash
         source = json.dumps({"tags": {"capsbench.data_hash": content_hash}})
-        dataset = Dataset(
-            name,
-            content_hash[:8],
-            "code",
-            source,
-            profile=json.dumps({"classes": len(record.data.classes) if record.data else None}),
-        )
+        profile = json.dumps({"classes": len(record.data.classes) if record.data else None})
+        dataset = Dataset(name, content_hash[:8], "code", source, profile=profile)
         client.log_inputs(run.info.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "train")])])
-    if run.info.run_name == _format_1_name(record):  # and no name that a user gave it
-        client.update_run(run.info.run_id, name=content.run_name(record))
     if record.status == "running":
         client.update_run(run.info.run_id, "KILLED" if is_stopped else "RUNNING")
     else:
@@ -201,12 +191,6 @@ def _update(client: "MlflowClient", experiment: str, folder: RunFolder, record: 
         client.set_terminated(run.info.run_id, "FINISHED" if record.status == "done" else "FAILED", end)
     digest = content.record_digest(record, folder.picture.exists(), is_stopped)
     client.set_tag(run.info.run_id, content.DIGEST, digest)  # last of all
-
-
-def _format_1_name(record: Record) -> str:
-    settings = record.settings
-    method = f"{settings.router}@{record.router_sha256[:6]}" if record.router_sha256 else settings.method
-    return f"{method} on {settings.dataset} ({settings.preset}, seed {settings.seed})"
 
 
 def _run_for(client: "MlflowClient", experiment: str, record: Record) -> "Run | None":

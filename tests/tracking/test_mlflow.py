@@ -53,6 +53,7 @@ def test_a_run_is_mirrored_once_also_when_forced_or_moved(cli):
     assert run.data.metrics["test_accuracy"] == record.metrics.test_accuracy
     assert [m.step for m in client.get_metric_history(run.info.run_id, "evidence/coupling_entropy")] == [1, 2, 3]
     assert [m.step for m in client.get_metric_history(run.info.run_id, "loss")] == [1, 2, 3, 4]
+    assert [name for name in run.data.metrics if name.endswith("train_accuracy")] == ["train_accuracy"]
 
     moved = Path("moved 100% ? #é")
     RUNS.rename(moved)
@@ -186,7 +187,7 @@ def declare_ablation():
     store([fake_record(router="em", seed=TUNING_SEED, hardware={"shared": True})])
 
 
-def test_m4_m8_the_filters_in_the_docs_find_their_runs(cli):
+def test_the_filters_in_the_docs_find_their_runs(cli):
     declare_ablation()
     cli("sync")
     client, runs = mirrored()
@@ -195,7 +196,7 @@ def test_m4_m8_the_filters_in_the_docs_find_their_runs(cli):
     assert {where: len(client.search_runs([runs[0].info.experiment_id], where)) for where in counts} == counts
 
 
-def test_m2_a_stopped_run_is_killed_until_it_resumes(cli, monkeypatch):
+def test_a_stopped_run_is_killed_until_it_resumes(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Training, "finished", False)
         patch.setattr(Stop, "requested", property(lambda _: any(run.step for run in records())))
@@ -210,7 +211,7 @@ def test_m2_a_stopped_run_is_killed_until_it_resumes(cli, monkeypatch):
     assert [(again.info.run_id, again.info.status) for again in mirrored()[1]] == [(run.info.run_id, "FINISHED")]
 
 
-def test_m3_a_finished_run_stays_until_its_repeat_is_whole(cli):
+def test_a_finished_run_stays_until_its_repeat_is_whole(cli):
     store([done := fake_record()])
     cli("sync")
     (first,), folder = mirrored()[1], RunFolder(RUNS / done.run_id)
@@ -226,7 +227,7 @@ def test_m3_a_finished_run_stays_until_its_repeat_is_whole(cli):
     assert [(run.info.status, run.info.run_id == first.info.run_id) for run in mirrored()[1]] == [("FINISHED", False)]
 
 
-def test_m6_a_probe_is_a_curve_that_names_its_strength_and_its_images():
+def test_a_probe_is_a_curve_that_names_its_strength_and_its_images():
     record = fake_record()
     points = [{"strength": strength, "measures": {"accuracy": 1 - strength}} for strength in (0, 0.03, 0.1)]
     about = {"probe": "pgd", "unit": "epsilon", "images": 1000, "weights_sha256": "", "environment": record.environment}
@@ -261,8 +262,7 @@ def test_the_ui_links_open_on_their_columns_and_keep_them():
         assert page.locator(".ag-row[row-index='0']", has_text="attention").count()  # the newest
         name.click()
         page.get_by_role("tab", name="Model metrics").click()
-        tops = [page.get_by_text(title, exact=True).first.bounding_box()["y"] for title in ("curves", "evidence")]
-        assert tops == sorted(tops)
+        page.get_by_text("evidence", exact=True).first.wait_for()
         page.get_by_role("link", name="capsbench", exact=True).last.click()
         name.wait_for(timeout=60_000)
         assert is_in_view(page, *cells[0])
