@@ -56,9 +56,9 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def in_this_process(request, monkeypatch):
-    """`matrix` starts no workers, which take seconds, unless the test is marked slow or asks for several jobs."""
+    """A command starts no workers, which take seconds, unless the test is marked slow or asks for several jobs."""
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr("capsbench.cli.matrix.Resources", lambda *given, isolated=False: Resources(*given))
+        monkeypatch.setattr("capsbench.api.sweep.Resources", lambda *given, isolated: Resources(*given))
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def test_p1_a_gradient_that_is_not_the_cpus_is_refused(monkeypatch):
         require_gradients_of_cpu(network, images)
 
 
-def test_p2_a_file_that_is_being_read_is_replaced_a_moment_later(monkeypatch):
+def test_a_file_that_is_being_read_is_replaced_a_moment_later(monkeypatch):
     refusals, replace = [PermissionError(13, "in use")] * 3, Path.replace
 
     def as_on_windows(source, target):

@@ -1,4 +1,4 @@
-"""Settings as Python keywords, each named as its flag is."""
+"""Settings and the runtime as Python keywords, each named as its flag is."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +10,25 @@ from capsbench.data.given import are_splits, save_given
 from capsbench.data.source import DataSource
 from capsbench.errors import UserError
 from capsbench.extensions.finding import TORCHVISION, Extension
+from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.routing.router import Router
 from capsbench.runs.classes import from_class
 from capsbench.runs.resolve import PARTS
-from capsbench.settings.choices import ALIASES, OPTION, SHORTHANDS, Choices, check_choice
+from capsbench.runs.runtime import RUNTIME_OPTIONS, Runtime
+from capsbench.settings.choices import OPTION, SHORTHANDS, Choices, check_choice
+from capsbench.settings.resources import data_folder
 from capsbench.settings.study import Grid
 
 BASES = {"router": Router, "dataset": DataSource} | {kind: base for kind, (base, _) in PARTS.items()}
+
+
+def split_runtime(keywords: Mapping[str, Any]) -> tuple[Runtime, dict[str, Any]]:
+    """The runtime that these keywords ask for, and the keywords that are left."""
+    left = dict(keywords)
+    results_dir = Path(left.pop("results_dir", DEFAULT_RESULTS_DIR)).expanduser()
+    data_dir, device = data_folder(left.pop("data_dir", None)), left.pop("device", None)
+    others = {name: left.pop(name) for name in RUNTIME_OPTIONS if name in left}
+    return Runtime(results_dir, data_dir, None if device is None else str(device), **others), left
 
 
 def as_choices(keywords: Mapping[str, Any], results_dir: Path) -> Choices:
@@ -34,12 +46,11 @@ def as_grid(keywords: Mapping[str, Any], results_dir: Path) -> Grid:
 
 
 def _named(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    named: Choices = {}
-    for key, value in keywords.items():
-        if key in ("option", "options"):
-            named |= {OPTION + name: own for name, own in (value or {}).items()}
-        elif value is not None:
-            named[OPTION + key if key in SHORTHANDS else ALIASES.get(key, key)] = value
+    named = {OPTION + key if key in SHORTHANDS else key: value for key, value in keywords.items() if value is not None}
+    for name, value in {**named.pop("option", {}), **named.pop("options", {})}.items():
+        if OPTION + name in named:
+            raise UserError(f"{name} is given twice: by itself, and among the router's options.")
+        named[OPTION + name] = value
     return named
 
 

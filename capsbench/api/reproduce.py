@@ -1,7 +1,6 @@
 """Training a record again, and setting the new run against it."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +12,7 @@ from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder, find_run
 from capsbench.records.schema import Record
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import own_settings, with_present_code
-from capsbench.runs.run import Runtime
+from capsbench.runs.runtime import Runtime
 from capsbench.settings.resources import data_folder
 from capsbench.stop import Stopped
 from capsbench.training.device import available_devices, configured, find_device
@@ -59,11 +58,15 @@ def reproduce(
     found = find_device(hardware.device if device is None and hardware.device in available_devices() else device)
     threads = min(hardware.threads, os.cpu_count() or 1)  # they order the sums
     with configured(found, execution.deterministic, threads), TemporaryDirectory() as scratch:
-        how = (str(found), execution.deterministic, execution.compiled)
-        runtime = Runtime(keep or Path(scratch), data_folder(data_dir), *how)
+        runtime = Runtime(
+            keep or Path(scratch),
+            data_folder(data_dir),
+            str(found),
+            deterministic=execution.deterministic,
+            compile=execution.compiled,
+            kernels=tuple(execution.kernels) if hardware.device == "cpu" else None,
+        )
         prepare(settings, runtime.data_dir)
-        if hardware.device == "cpu":
-            runtime = replace(runtime, kernels=tuple(execution.kernels))
         try:
             return _compared(original, watched(settings, runtime))
         except Stopped as stopped:

@@ -1,22 +1,20 @@
 """One run, in this process."""
 
 import time
-from pathlib import Path
 from typing import Any
 
-from capsbench.api.keywords import as_choices
+from capsbench.api.keywords import as_choices, split_runtime
 from capsbench.console import duration, progress_bar, quietly, say
 from capsbench.data.catalog import forget_own_data
 from capsbench.files import make_writable_folder
 from capsbench.kernels.guard import has_bf16
-from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.schema import Diverged, Record
 from capsbench.runs.prepare import identified, say_data
 from capsbench.runs.resolve import all_options, resolve
-from capsbench.runs.run import Busy, Runtime, run
+from capsbench.runs.run import Busy, run
+from capsbench.runs.runtime import Runtime
 from capsbench.settings.definition import Settings
 from capsbench.settings.presets import SMALL_PRESETS
-from capsbench.settings.resources import data_folder
 from capsbench.settings.wording import title
 from capsbench.stop import Stop, Stopped
 from capsbench.tracking.mirror import Mirror
@@ -26,30 +24,17 @@ LONG_SECONDS = 600
 PLAIN_PROGRESS_SECONDS = 60  # between lines of progress in a log, where no bar can be drawn
 
 
-def train(
-    *,
-    results_dir: str | Path = DEFAULT_RESULTS_DIR,
-    data_dir: str | Path | None = None,
-    device: object = None,
-    mlflow: bool = True,
-    force: bool = False,
-    deterministic: bool = False,
-    compile: bool | None = None,
-    shared_device: bool = False,
-    checkpoint_seconds: float = 30,
-    quiet: bool = False,
-    **settings: Any,
-) -> Record:
+def train(*, mlflow: bool = True, force: bool = False, quiet: bool = False, **keywords: Any) -> Record:
     """Train one run, or resume it, and give its record. A run that is done is not trained again, unless `force`.
 
-    Each setting is a keyword named as its flag is, and `options={...}` holds the router's own. An extension may be
-    a class. `dataset` may be `(images, labels)`, a torch or Hugging Face data set, or one for each split.
+    Each setting is a keyword named as its flag is, and so are `results_dir`, `device` and the other flags of
+    `capsbench run`. `options={...}` holds the router's own. An extension may be a class. `dataset` may be
+    `(images, labels)`, a torch or Hugging Face data set, or one for each split.
     """
-    found, results_dir = find_device(device), Path(results_dir).expanduser()
-    how = (deterministic, compile, shared_device, checkpoint_seconds)
-    runtime = Runtime(results_dir, data_folder(data_dir), str(found), *how)
+    runtime, settings = split_runtime(keywords)
+    found, results_dir = find_device(runtime.device), runtime.results_dir
     forget_own_data()
-    with quietly(quiet), configured(found, deterministic):
+    with quietly(quiet), configured(found, runtime.deterministic):
         chosen = identified(resolve(as_choices(settings, results_dir), has_bf16(found)), runtime.data_dir, results_dir)
         folder = runtime.folder(chosen)
         if folder.has_ended() and not force and (record := folder.read()):

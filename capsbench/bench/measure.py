@@ -1,7 +1,7 @@
 """The whole benchmark, a size at a time."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -43,12 +43,10 @@ def run_bench(
     rounds: int,
     startup: bool,
     command: str,
-    peers: Sequence[Path] = (),
-    pass_sizes: Sequence[tuple[int, ...]] = (),
-    observe: Callable[[Bench], None] = lambda bench: None,
-) -> Bench:
-    """`observe` is given the benchmark so far after each part of it, and may raise to end it there."""
-    started = datetime.now(UTC)
+    peers: Sequence[Path],
+    pass_sizes: Sequence[tuple[int, ...]],
+) -> Iterator[Bench]:
+    """The benchmark so far, after each part of it."""
     together: dict[str, list[Entrant]] = {}  # depths share their rounds, so that they can be compared
     for size in sizes:
         entrants = together.setdefault(size.model_dump_json(exclude={"capsule_layers"}), [])
@@ -56,7 +54,7 @@ def run_bench(
     by_size = list(together.values())
     peer_steps = {file.stem: peer_step(file, sizes[0], device) for file in peers}
     bench = Bench(
-        started=started,
+        started=datetime.now(UTC),
         command=command,
         preset=routers[0]["preset"],
         rounds=rounds,
@@ -70,20 +68,20 @@ def run_bench(
         for entrants in bar.track(by_size, description="Sizes"):
             bench.measurements += _time_together(entrants, peer_steps if entrants is by_size[0] else {}, bench, device)
             gc.collect()
-            observe(bench)
+            yield bench
         base = [
             m for _, s, m in by_size[0] if m.children and s.input == "images" and m.size == sizes[0] and not m.error
         ][-1:]
         own = [(m.size.batch, m.children, IN_DIM, m.size.classes, OUT_DIM) for m in base]
         for pass_size in bar.track([*own, *pass_sizes], description="Passes"):
             bench.passes += time_passes(pass_size, rounds, bench.matmul_flops_per_second, device)
-            observe(bench)
+            yield bench
         for choices, settings, measurement in bar.track(by_size[0] if startup else [], description="Start-up"):
             if measurement.size == sizes[0] and settings.input == "images" and not measurement.error:
                 measurement.first_step_seconds = first_step_seconds(choices, measurement, device)
-                observe(bench)
+                yield bench
     bench.complete = True
-    return bench
+    yield bench
 
 
 def _entrant(router: Choices, path: str, size: Size, device: torch.device) -> Entrant:

@@ -18,10 +18,10 @@ from capsbench.settings.names import controls
 from capsbench.settings.presets import SMALL_PRESETS
 from capsbench.settings.resources import data_folder
 from capsbench.settings.wording import flags_for
-from capsbench.stop import Stop, Stopped
+from capsbench.stop import Stop
 from capsbench.training.device import configured, find_device
 
-SWEEPS = {"batch": (128, 32, 512), "image_size": (28, 32, 40), "classes": (10, 100)}
+SWEEPS: dict[str, tuple[int, ...]] = {"batch": (128, 32, 512), "image_size": (28, 32, 40), "classes": (10, 100)}
 
 
 @dataclass
@@ -40,9 +40,12 @@ class Request:
 
 def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -> Bench:
     """It is saved as it grows."""
+    if request.datasets and "image_size" in request.axes:
+        raise UserError("Give --dataset or --image-size, not both.")
     found, shapes = find_device(device), [_shape_of(name) for name in request.datasets]
     is_swept = found.type == "cuda" if request.sweep is None else request.sweep
-    axes = {**{axis: values if is_swept else values[:1] for axis, values in SWEEPS.items()}, **request.axes}
+    axes = {axis: values if is_swept else values[:1] for axis, values in SWEEPS.items()}
+    axes |= {axis: tuple(dict.fromkeys(values)) for axis, values in request.axes.items()}
     if shapes:
         del axes["image_size"]
     base = {axis: values[0] for axis, values in axes.items()} | (shapes[0] if shapes else {})
@@ -53,22 +56,15 @@ def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -
     make_writable_folder(results_dir)
     if found.type == "cpu" and request.choices["preset"] not in SMALL_PRESETS:
         say("On a CPU this takes some minutes for each size. --preset quick is faster.")
-    saved: list[Bench] = []
-
-    def save(so_far: Bench) -> None:
-        save_bench(so_far, results_dir)
-        saved.append(so_far)
-        stop.check()
-
     entrants = [request.choices | {"model" if name in controls() else "router": name} for name in request.routers]
     how = (request.rounds, request.startup, command, request.peers, request.pass_sizes)
-    try:
-        with configured(found):
-            bench = run_bench(entrants, request.paths, sizes, found, *how, save)
-    except Stopped:
-        bench = saved[-1]
-        say("The time is up, so the benchmark is not complete.")
-    say(f"Saved {save_bench(bench, results_dir)}")
+    with configured(found):
+        for bench in run_bench(entrants, request.paths, sizes, found, *how):
+            path = save_bench(bench, results_dir)
+            if stop.requested and not bench.complete:
+                say("The time is up, so the benchmark is not complete.")
+                break
+    say(f"Saved {path}")
     return bench
 
 

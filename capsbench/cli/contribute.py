@@ -1,7 +1,7 @@
 """`contribute` and `merge`: results from a borrowed GPU."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,27 +11,27 @@ from capsbench.records import archive
 from capsbench.records.bench import Bench
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.schema import Record
-from capsbench.settings.study import Grid
 
 
-@flags.with_settings(sweep=True)
+@flags.adding(*flags.settings(sweep=True), flags.DATA_DIR)
 def contribute(
-    axes: Grid,
     time_limit: Annotated[str, typer.Option(help="For the whole command.")] = "10m",
     out: Annotated[Path, typer.Option(help="The archive. If it exists, the work goes on from it.")] = Path(
         "results/contribution.zip"
     ),
     device: Annotated[str, typer.Option(help="cuda or cuda:N; cpu for a rehearsal.")] = "cuda",
-    data_dir: flags.DataDir = None,
     results_dir: flags.ResultsDir = Path("results/contribution"),
+    **keywords: Any,
 ) -> None:
     """With a GPU for a while: run the CUDA tests, the benchmark, and what fits of the standard matrix.
 
     It leaves one archive, for `capsbench merge`. The same command again goes on where this one stopped.
     """
+    from capsbench.api.keywords import as_grid
     from capsbench.studies.contribute import contribute
 
-    seconds = parse_duration(time_limit, "--time-limit")
+    seconds, data_dir = parse_duration(time_limit, "--time-limit"), keywords.pop("data_dir", None)
+    axes = as_grid(keywords, results_dir)
     checks, runs, exit_status = contribute(axes, seconds, out, device, results_dir, data_dir)
     if checks:
         say(_summary(checks))

@@ -1,7 +1,7 @@
 """`data`: what is present, fetching ahead, and how one's own images are read."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,13 +14,14 @@ from capsbench.settings.names import builtin_datasets, find_dataset
 from capsbench.settings.resources import data_folder
 
 
+@flags.adding(flags.DATA_DIR)
 def data(
     names: Annotated[flags.Texts, typer.Argument(help="Names or paths. By default all built-in data sets.")] = None,
     fetch: Annotated[bool, typer.Option("--fetch", help="Download what is missing.")] = False,
-    data_dir: flags.DataDir = None,
     image_size: Annotated[int | None, typer.Option(min=1, max=1024, help="As for `run`.")] = None,
     group: Annotated[str | None, typer.Option(help="As for `run`.")] = None,
     out: Annotated[Path | None, typer.Option(help="The sheet of samples. By default NAME-sample.png.")] = None,
+    **keywords: Any,
 ) -> None:
     """Show, verify or fetch the data sets.
 
@@ -31,7 +32,7 @@ def data(
 
     from capsbench.api.data import look_at
 
-    folder, is_well = data_folder(data_dir), True
+    folder, is_well = data_folder(keywords.get("data_dir")), True
     if any(own.extension and not own.extension.path for own in found.values()):
         flags.tell(f"Data folder: {folder}")
     for reference, own in found.items():

@@ -1,65 +1,45 @@
-"""Flags that several commands share. Those for settings are generated from `Settings`."""
+"""Flags that go on to the library as keywords. Those of settings and of the runtime come from their definitions."""
 
 import inspect
 import shlex
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 from typer.core import TyperCommand
 
-from capsbench.console import command_lines, parse_duration, say, stderr, wrapped
-from capsbench.errors import UserError, without_secrets
+from capsbench.console import command_lines, say, stderr, wrapped
+from capsbench.errors import UserError, invalid, without_secrets
 from capsbench.extensions.finding import builtin
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
-from capsbench.settings.choices import ALIASES, OPTION, Choices, check_choice, literal
+from capsbench.runs.runtime import RUNTIME_OPTIONS
+from capsbench.settings.choices import check_choice, literal
 from capsbench.settings.definition import CHOICES, EXTENSIBLE
-from capsbench.settings.study import Grid
-from capsbench.stop import Stop, Stopped
+from capsbench.settings.resources import stop_after
+from capsbench.stop import Stopped
 
 Texts = list[str] | None
 ResultsDir = Annotated[Path, typer.Option(help="The folder of runs.")]
-DataDir = Annotated[Path | None, typer.Option(help="By default $CAPSBENCH_DATA, or else your cache folder.")]
-Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, mps or cpu. By default the first that is there.")]
-Devices = Annotated[Texts, typer.Option("--devices", "--device", help="Such as cuda:0,cuda:1.")]
-Jobs = Annotated[int | None, typer.Option(min=1, max=256, help="Runs at once. By default one a device.")]
-TimeLimit = Annotated[str | None, typer.Option(help="Stop cleanly after, say, 90m or 2h.")]
-NoMlflow = Annotated[bool, typer.Option("--no-mlflow", help="Write records only.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-Deterministic = Annotated[bool, typer.Option("--deterministic", help="On a GPU, use repeatable kernels only.")]
-Compile = Annotated[
-    bool | None, typer.Option("--compile/--no-compile", help="torch.compile. By default on CUDA, from 100,000 steps.")
-]
-SharedDevice = Annotated[
-    bool, typer.Option("--shared-device", help="Other work uses the device: keep its speeds out of tables.")
-]
-CheckpointSeconds = Annotated[float, typer.Option(min=0, help="Time between checkpoints.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of its id, or its folder.")]
-MovedDataset = Annotated[Path | None, typer.Option(help="Where the run's own images are now, if they moved.")]
-TrustSource = Annotated[bool, typer.Option("--trust-source", help="Run a router's code from someone else's record.")]
 
-_SWITCHES = {
-    "detach": "No gradient flows through the couplings.",
-    "zero_logit": "Add a zero logit to the routing softmax.",
-    "shared_weights": "Share W over positions.",
-}
 UNGROUPED_FLAGS = 25
 OTHER_FLAGS = "Where and how it runs"
 FLAG_GROUPS = {
     "The experiment": "study router dataset preset seed seeds tune tune_on trials precision path",
-    "The question": "name question baseline compare margin",
-    "The router": "iterations detach zero_logit shared_weights option",
+    "The question": "name question baseline comparisons margin",
+    "The router": "iterations detach zero_logit shared_weights options",
     "The network": "model backbone channels types capsule_layers hidden_types padding stride scale_votes "
     "primary_divisor init decoder",
     "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss read_out recon_weight",
     "The images": "image_size shift flip jitter crop standardise balance group folds redraw validation test_limit",
-    "Slurm": "slurm partition account gpus cpus memory_gb slurm_time parallelism",
+    "Slurm": "slurm partition account gpus cpus memory_gb minutes parallelism",
 }
 
 
@@ -89,24 +69,99 @@ class Command(TyperCommand):
             raise typer.Exit(stopped.exit_status) from None
 
 
-def with_settings(sweep: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds a flag for each setting. The command's first parameter gets a grid if `sweep`, else one choice of each."""
+class Flag:
+    """The library's keyword `name`. If the flag is not given, nor is the keyword, so the library's default holds."""
+
+    def __init__(
+        self, name: str, kind: Any, help: str, *spellings: str, parse: Callable[..., Any] | None = None, **details: Any
+    ) -> None:
+        word = name.replace("_", "-")
+        usual = f"--{word}/--no-{word}" if kind == bool | None else f"--{word}"
+        option = typer.Option(*spellings or [usual], help=help, show_default=False, **details)
+        self.name, self.parse, self.absent = name, parse, False if kind is bool else None
+        self.parameter = inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=self.absent, annotation=Annotated[kind, option]
+        )
+
+
+def adding(*flags: Flag) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command these flags beside its own parameters. It gets their values as `**keywords`."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        generated = _parameters(sweep)
-
         @wraps(command)
-        def wrapper(**arguments: Any) -> None:
-            grid = _grid({parameter.name: arguments.pop(parameter.name) for parameter in generated}, sweep)
-            command(grid if sweep else single(grid), **arguments)
+        def wrapper(**values: Any) -> None:
+            for flag in flags:
+                if (value := values.pop(flag.name)) is not flag.absent:
+                    values[flag.name] = flag.parse(value) if flag.parse else value
+            command(**values)
 
-        own = list(inspect.signature(command).parameters.values())[1:]
-        parameters = generated + [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [flag.parameter for flag in flags] + [one.replace(kind=one.KEYWORD_ONLY) for one in own]
         vars(wrapper)["__signature__"] = inspect.Signature(parameters)
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
 
     return decorate
+
+
+def list_flag(name: str, kind: Any, help: str, *spellings: str, **details: Any) -> Flag:
+    """It may be repeated, or take a comma-separated list. Each value is of this `kind`."""
+
+    def parse(texts: list[str]) -> list[Any]:
+        try:
+            return TypeAdapter(list[kind]).validate_python(split_list(texts, spellings[0]))
+        except ValidationError as error:
+            raise invalid(error, spellings[0]) from error
+
+    return Flag(name, Texts, help, *spellings, parse=parse, **details)
+
+
+def settings(sweep: bool) -> list[Flag]:
+    """In a `sweep` each takes a list, and otherwise one value."""
+    flags = []
+    for name, field in CHOICES.items():
+        kind = field.annotation
+        names = get_args(kind) if get_origin(kind) is Literal else ("true", "false") if kind is bool else ()
+        metavar = "|".join(names) or ("NAME" if str in (kind, *get_args(kind)) else "NUMBER")
+        known = f" Built in: {', '.join(builtin(name))}." if name in EXTENSIBLE else ""
+        if len(metavar) > 24:
+            metavar, known = "NAME", f" One of: {', '.join(names)}."
+        parse = partial(_values, name, partial(check_choice, name, from_text=True), sweep)
+        flags.append(Flag(name, Texts, f"{field.description}{known}", parse=parse, metavar=metavar))
+    passes = partial(_values, "iterations", literal, sweep)
+    return [
+        *flags,
+        Flag("iterations", Texts, "Routing passes, the uniform one included.", parse=passes, metavar="NUMBER"),
+        Flag("detach", bool, "No gradient flows through the couplings."),
+        Flag("zero_logit", bool, "Add a zero logit to the routing softmax."),
+        Flag("shared_weights", bool, "Share W over positions."),
+        router_options(sweep),
+    ]
+
+
+def router_options(sweep: bool) -> Flag:
+    def parse(assignments: list[str]) -> dict[str, Any]:
+        return {name: _values(name, literal, sweep, texts) for name, texts in assigned(assignments, "--option").items()}
+
+    return Flag("options", Texts, "Any option of the router.", "--option", "-o", parse=parse, metavar="NAME=VALUE")
+
+
+def assigned(assignments: Sequence[str], flag: str) -> dict[str, list[str]]:
+    texts: dict[str, list[str]] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"{flag} takes NAME=VALUE, not {assignment!r}.")
+        texts.setdefault(name.strip().replace("-", "_"), []).append(text)
+    return texts
+
+
+def split_list(texts: Sequence[str] | None, name: str) -> list[str]:
+    """Repeated flags and comma-separated lists as one list. A path may hold commas."""
+    parts = [part.strip() for text in texts or [] for part in ([text] if _exists(text) else text.split(","))]
+    if not all(parts):
+        raise UserError(f"{name} has an empty value.")
+    return parts
 
 
 def command_for(results_dir: Path, *words: object) -> str:
@@ -136,72 +191,35 @@ def tell(text: str) -> None:
     print(*wrapped(text, "", "  "), sep="\n", flush=True)
 
 
-def single(grid: Grid) -> Choices:
-    for name, values in grid.items():
-        if len(values) > 1:
-            raise UserError(
-                f"{name.removeprefix(OPTION)} is given {len(values)} values. `capsbench matrix` runs several."
-            )
-    return {name: values[0] for name, values in grid.items()}
+def _runtime(name: str) -> Flag:
+    kind, help = get_args(RUNTIME_OPTIONS[name])
+    return Flag(name, kind, help, min=0 if kind is float else None)
 
 
-def split_list(texts: Sequence[str] | None, name: str) -> list[str]:
-    """Repeated flags and comma-separated lists as one list. A path may hold commas."""
-    parts = [part.strip() for text in texts or [] for part in ([text] if _exists(text) else text.split(","))]
-    if not all(parts):
-        raise UserError(f"{name} has an empty value.")
-    return parts
-
-
-def option_grid(assignments: Sequence[str] | None, sweep: bool = False) -> Grid:
-    grid: dict[str, list[Any]] = {}
-    for assignment in assignments or []:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise UserError(f"--option takes NAME=VALUE, not {assignment!r}.")
-        values = split_list([text], name) if sweep else [text]
-        grid.setdefault(OPTION + name.strip().replace("-", "_"), []).extend(map(literal, values))
-    return dict(grid)
-
-
-def stop_after(time_limit: str | None) -> Stop:
-    return Stop(time.time() + parse_duration(time_limit, "--time-limit") if time_limit else None)
-
-
-def _parameters(sweep: bool) -> list[inspect.Parameter]:
-    def parameter(name: str, kind: Any, help: str, metavar: str | None = None, *aliases: str) -> inspect.Parameter:
-        flag = typer.Option(f"--{name.replace('_', '-')}", *aliases, help=help, metavar=metavar, show_default=False)
-        default = False if kind is bool else None
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag]
-        )
-
-    texts, parameters = list[str] | None, []
-    for name, field in CHOICES.items():
-        kind = field.annotation
-        names = get_args(kind) if get_origin(kind) is Literal else ("true", "false") if kind is bool else ()
-        metavar = "|".join(names) or ("NAME" if str in (kind, *get_args(kind)) else "NUMBER")
-        known = f" Built in: {', '.join(builtin(name))}." if name in EXTENSIBLE else ""
-        if len(metavar) > 24:
-            metavar, known = "NAME", f" One of: {', '.join(names)}."
-        aliases = [f"--{alias}" for alias, meant in ALIASES.items() if meant == name and (sweep or alias != f"{name}s")]
-        parameters.append(parameter(name, texts, f"{field.description}{known}", metavar, *aliases))
-    parameters.append(parameter("iterations", texts, "Routing passes, the uniform one included.", "NUMBER"))
-    parameters += [parameter(name, bool, help) for name, help in _SWITCHES.items()]
-    return [*parameters, parameter("option", texts, "Any option of the router.", "NAME=VALUE", "-o")]
-
-
-def _grid(arguments: dict[str, Any], sweep: bool) -> Grid:
-    assignments = [f"iterations={text}" for text in arguments["iterations"] or []]
-    assignments += [f"{name}=true" for name in _SWITCHES if arguments[name]]
-    grid = option_grid(assignments + (arguments["option"] or []), sweep)
-    for name in CHOICES:
-        if texts := arguments[name]:
-            grid[name] = [check_choice(name, text, True) for text in (split_list(texts, name) if sweep else texts)]
-    return grid
+def _values(name: str, convert: Callable[[str], Any], sweep: bool, texts: list[str]) -> Any:
+    if sweep:
+        return [convert(text) for text in split_list(texts, name)]
+    if len(texts) > 1:
+        raise UserError(f"{name} is given {len(texts)} values. `capsbench matrix` runs several.")
+    return convert(texts[0])
 
 
 def _exists(text: str) -> bool:
     with suppress(OSError):  # too long to be a path
         return bool(text) and Path(text).exists()
     return False
+
+
+DATA_DIR, DEVICE = _runtime("data_dir"), _runtime("device")
+EXECUTION = [_runtime(name) for name in RUNTIME_OPTIONS if name not in ("data_dir", "device")]
+TIME_LIMIT = Flag("stop", str, "Stop cleanly after, say, 90m or 2h.", "--time-limit", parse=stop_after)
+MLFLOW = Flag("mlflow", bool | None, "Mirror into MLflow, as by default, or write records only.")
+TRUST_SOURCE = Flag("trust_source", bool, "Run a router's code from someone else's record.")
+READING_A_RUN = [DATA_DIR, Flag("dataset", Path, "Where the run's own images are now, if they moved."), TRUST_SOURCE]
+WORKING = [  # on a study
+    TIME_LIMIT,
+    list_flag("devices", str, "Such as cuda:0,cuda:1.", "--devices", "--device"),
+    Flag("jobs", int, "Runs at once. By default one a device.", min=1, max=256),
+    DATA_DIR,
+    MLFLOW,
+]

@@ -3,7 +3,7 @@
 import re
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +12,6 @@ from capsbench.console import wrapped
 from capsbench.errors import UserError
 from capsbench.extensions.finding import builtin
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
-from capsbench.settings.choices import router_options
 from capsbench.settings.names import BASELINE
 
 
@@ -31,15 +30,15 @@ def new_router(name: Annotated[str, typer.Argument(help="Such as `mine`, or `rou
     flags.name_next(DEFAULT_RESULTS_DIR, "check", path)
 
 
+@flags.adding(flags.router_options(sweep=False))
 def check(
-    router: Annotated[str, typer.Argument(help="A built-in or installed router, or a .py file.")],
-    option: Annotated[list[str] | None, typer.Option("--option", "-o", metavar="NAME=VALUE")] = None,
+    router: Annotated[str, typer.Argument(help="A built-in or installed router, or a .py file.")], **keywords: Any
 ) -> None:
     """Test a router for the faults that capsule code keeps having."""
     from capsbench.conformance import run_checks
 
     failed = False
-    for outcome in run_checks(router, router_options(flags.single(flags.option_grid(option)))):
+    for outcome in run_checks(router, keywords.get("options", {})):
         lines = wrapped(outcome.title, f"{outcome.verdict:6}", " " * 6) + wrapped(outcome.reason, " " * 6)
         print(*lines, sep="\n", flush=True)
         failed |= outcome.verdict == "FAIL"

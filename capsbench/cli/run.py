@@ -1,51 +1,31 @@
 """`run` and `reproduce`: one run, in this process."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
+from typing import Any
 
 import capsbench
 from capsbench.cli import flags
+from capsbench.cli.flags import Flag
 from capsbench.probes.results import AMONG
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.schema import Diverged
-from capsbench.settings.choices import Choices
 
 
-@flags.with_settings(sweep=False)
-def run(
-    choices: Choices,
-    device: flags.Device = None,
-    data_dir: flags.DataDir = None,
-    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    no_mlflow: flags.NoMlflow = False,
-    json: flags.Json = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Train from the start, even if the run is done or begun.")
-    ] = False,
-    deterministic: flags.Deterministic = False,
-    compile: flags.Compile = None,
-    shared_device: flags.SharedDevice = False,
-    checkpoint_seconds: flags.CheckpointSeconds = 30,
-) -> None:
+@flags.adding(
+    *flags.settings(sweep=False),
+    Flag("force", bool, "Train from the start, even if the run is done or begun."),
+    flags.DEVICE,
+    flags.DATA_DIR,
+    flags.MLFLOW,
+    *flags.EXECUTION,
+)
+def run(results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR, json: flags.Json = False, **keywords: Any) -> None:
     """Train one router on one data set.
 
     By default dynamic on mnist, at the standard preset and seed 0.
     """
     try:
-        record = capsbench.train(
-            **choices,
-            results_dir=results_dir,
-            data_dir=data_dir,
-            device=device,
-            mlflow=not no_mlflow,
-            force=force,
-            deterministic=deterministic,
-            compile=compile,
-            shared_device=shared_device,
-            checkpoint_seconds=checkpoint_seconds,
-        )
+        record = capsbench.train(results_dir=results_dir, **keywords)
     except Diverged as error:
         if json:
             print(error.record.model_dump_json(indent=1))
@@ -63,25 +43,24 @@ def run(
     flags.name_next(results_dir, "report")
 
 
+@flags.adding(
+    Flag("device", str, "By default the record's kind of device, if it is there."),
+    Flag("keep", Path, "Keep the new run in this results folder."),
+    *flags.READING_A_RUN,
+)
 def reproduce(
     reference: flags.RunReference,
-    device: Annotated[str | None, typer.Option(help="By default the record's kind of device, if it is there.")] = None,
-    data_dir: flags.DataDir = None,
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    dataset: flags.MovedDataset = None,
-    keep: Annotated[Path | None, typer.Option(help="Keep the new run in this results folder.")] = None,
-    trust_source: flags.TrustSource = False,
     json: flags.Json = False,
+    **keywords: Any,
 ) -> None:
     """Train a record again from its own settings, and compare. The record is left as it is."""
     from capsbench.api.reproduce import reproduce
 
-    found = reproduce(
-        reference, results_dir, data_dir=data_dir, dataset=dataset, device=device, keep=keep, trust_source=trust_source
-    )
+    found = reproduce(reference, results_dir, **keywords)
     if json:
         print(found.model_dump_json(indent=1))
     else:
         for line in found.wording().splitlines():
             flags.tell(line)
-    flags.name_next(keep or results_dir, "inspect", found.run_id)
+    flags.name_next(keywords.get("keep", results_dir), "inspect", found.run_id)

@@ -2,14 +2,15 @@
 
 import json as jsonlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import Field
 
 import capsbench
 from capsbench.cli import flags
+from capsbench.cli.flags import Flag, list_flag
 from capsbench.console import table_lines
-from capsbench.errors import UserError
 from capsbench.extensions.finding import builtin
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.settings.names import BASELINE
@@ -17,46 +18,30 @@ from capsbench.settings.names import BASELINE
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+NumberOrFile = Annotated[int | Path, Field(union_mode="left_to_right")]
 
+
+@flags.adding(
+    list_flag("probes", str, f"A .py file, or of: {', '.join(builtin('probe'))}.", "--probe"),
+    list_flag("strengths", float, "In place of its own.", "--strength"),
+    Flag("images", int, "Test images, a fixed choice. By default 1000.", min=1),
+    Flag("source", str, f"For transfer: a run, or a router's run at the next seed. By default {BASELINE}."),
+    Flag("force", bool, "Measure again what is stored."),
+    flags.DEVICE,
+    flags.MLFLOW,
+    *flags.READING_A_RUN,
+)
 def evaluate(
     runs: Annotated[flags.Texts, typer.Argument(help="Ids or folders. By default every run that is done.")] = None,
-    probe: Annotated[
-        flags.Texts, typer.Option("--probe", "--probes", help=f"A .py file, or of: {', '.join(builtin('probe'))}.")
-    ] = None,
-    strength: Annotated[flags.Texts, typer.Option("--strength", "--strengths", help="In place of its own.")] = None,
-    images: Annotated[int, typer.Option(min=1, help="Test images, a fixed choice.")] = 1000,
-    source: Annotated[str, typer.Option(help="For transfer: a run, or a router's run at the next seed.")] = BASELINE,
-    force: Annotated[bool, typer.Option("--force", help="Measure again what is stored.")] = False,
-    device: flags.Device = None,
-    data_dir: flags.DataDir = None,
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    dataset: flags.MovedDataset = None,
-    no_mlflow: flags.NoMlflow = False,
-    trust_source: flags.TrustSource = False,
     json: flags.Json = False,
+    **keywords: Any,
 ) -> None:
     """Probe finished runs with attacks and corruptions.
 
     By default fgsm, noise, blur, occlusion and contrast. Results are stored beside each record, for the report.
     """
-    try:
-        strengths = [float(text) for text in flags.split_list(strength, "--strength")]
-    except ValueError as error:
-        raise UserError(f"--strength takes numbers, not {','.join(strength or ())!r}.") from error
-    found = capsbench.evaluate(
-        runs or None,
-        flags.split_list(probe, "--probe"),
-        strengths=strengths,
-        images=images,
-        source=source,
-        results_dir=results_dir,
-        data_dir=data_dir,
-        dataset=dataset,
-        device=device,
-        mlflow=not no_mlflow,
-        force=force,
-        trust_source=trust_source,
-    )
+    found = capsbench.evaluate(runs or None, results_dir=results_dir, **keywords)
     if json:
         print(found.to_json(orient="records", indent=1))
     else:
@@ -88,15 +73,16 @@ def _short(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
+@flags.adding(flags.TRUST_SOURCE)
 def predict(
     reference: flags.RunReference,
     images: Annotated[list[Path], typer.Argument(help="Image files, of any size.")],
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    trust_source: flags.TrustSource = False,
     json: flags.Json = False,
+    **keywords: Any,
 ) -> None:
     """Classify images with a trained model."""
-    model = capsbench.load(reference, results_dir, trust_source=trust_source)
+    model = capsbench.load(reference, results_dir, **keywords)
     results = list(zip(images, model.predict(images), strict=True))
     if json:
         print(jsonlib.dumps([{"image": str(image), **result._asdict()} for image, result in results], indent=1))
@@ -105,53 +91,33 @@ def predict(
     flags.name_next(results_dir, "inspect", reference)
 
 
+@flags.adding(
+    list_flag("images", NumberOrFile, "Image files, or the numbers of test images.", "--image"),
+    list_flag("classes", str, "Test images of these classes.", "--class"),
+    Flag("mistakes", bool, "Test images that it gets wrong."),
+    list_flag("dimensions", int, "Of the pose. By default those with most effect.", "--dimension"),
+    Flag("out", Path, "By default inspect/ in the run's folder."),
+    flags.DEVICE,
+    *flags.READING_A_RUN,
+)
 def inspect(
-    reference: flags.RunReference,
-    image: Annotated[flags.Texts, typer.Option(help="Image files, or the numbers of test images.")] = None,
-    classes: Annotated[flags.Texts, typer.Option("--class", help="Test images of these classes.")] = None,
-    mistakes: Annotated[bool, typer.Option("--mistakes", help="Test images that it gets wrong.")] = False,
-    dimension: Annotated[flags.Texts, typer.Option(help="Of the pose. By default those with most effect.")] = None,
-    out: Annotated[Path | None, typer.Option(help="By default inspect/ in the run's folder.")] = None,
-    device: flags.Device = None,
-    data_dir: flags.DataDir = None,
-    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    dataset: flags.MovedDataset = None,
-    trust_source: flags.TrustSource = False,
+    reference: flags.RunReference, results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR, **keywords: Any
 ) -> None:
     """Draw reconstructions, poses, couplings and confusion, as PNG and PDF."""
-    if not all(map(str.isdecimal, dimensions := flags.split_list(dimension, "--dimension"))):
-        raise UserError(f"--dimension takes whole numbers from 0, not {','.join(dimensions)!r}.")
-    files = capsbench.inspect(
-        reference,
-        results_dir,
-        out=out,
-        images=[int(text) if text.isdecimal() else Path(text) for text in flags.split_list(image, "--image")],
-        classes=flags.split_list(classes, "--class"),
-        dimensions=list(map(int, dimensions)),
-        mistakes=mistakes,
-        data_dir=data_dir,
-        dataset=dataset,
-        device=device,
-        trust_source=trust_source,
-    )
-    print(*files, sep="\n")
+    print(*capsbench.inspect(reference, results_dir, **keywords), sep="\n")
     flags.name_next(results_dir, "explore", reference)
 
 
+@flags.adding(
+    list_flag("images", str, "Your own image files, in place of test images.", "--image"),
+    Flag("out", Path, "The page to write. By default explorer.html."),
+    *flags.READING_A_RUN,
+)
 def explore(
     runs: Annotated[flags.Texts, typer.Argument(help="Ids, folders or example. By default one seed of each.")] = None,
-    image: Annotated[flags.Texts, typer.Option(help="Your own image files, in place of test images.")] = None,
-    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("explorer.html"),
-    data_dir: flags.DataDir = None,
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
-    dataset: flags.MovedDataset = None,
-    trust_source: flags.TrustSource = False,
+    **keywords: Any,
 ) -> None:
     """Write a web page that shows, pass by pass, where routers send each child."""
-    images = flags.split_list(image, "--image")
-    print(
-        capsbench.explore(
-            runs or (), results_dir, out, images=images, data_dir=data_dir, dataset=dataset, trust_source=trust_source
-        )
-    )
+    print(capsbench.explore(runs or (), results_dir, **keywords))
     flags.name_next(results_dir, *(["inspect", runs[0]] if runs else ["report"]))

@@ -5,9 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -35,6 +33,7 @@ from capsbench.records.schema import FORMAT_VERSION, Couplings, Data, Execution,
 from capsbench.runs.environment import environment
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import all_options
+from capsbench.runs.runtime import Runtime
 from capsbench.runs.tensors import load_checkpoint, save_checkpoint, save_tensors
 from capsbench.settings.definition import Settings
 from capsbench.stop import Stop, Stopped
@@ -47,23 +46,6 @@ COMPILE_FROM_STEPS = 100_000  # on CUDA, shorter runs gain less than compiling c
 PUBLISH_SECONDS = 2
 
 Observer = Callable[[Record], None]
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """Where and how runs are carried out. None of this is part of a run's name."""
-
-    results_dir: Path
-    data_dir: Path
-    device: str | None = None
-    deterministic: bool = False
-    compile: bool | None = None
-    shared_device: bool = False
-    checkpoint_seconds: float = 30
-    kernels: tuple[str, ...] | None = None  # a record's, to train on its CPU back end and not on the fastest
-
-    def folder(self, settings: Settings) -> RunFolder:
-        return RunFolder(self.results_dir / settings.run_id)
 
 
 class Busy(Exception):

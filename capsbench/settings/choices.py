@@ -16,7 +16,6 @@ from capsbench.settings.definition import CHOICES, EXTENSIBLE
 Choices = dict[str, Any]
 OPTION = "options."
 SHORTHANDS = ("iterations", "detach", "zero_logit", "shared_weights")  # options that may be given as settings are
-ALIASES = {"routers": "router", "datasets": "dataset", "optimizer": "optimiser"}
 
 
 def check_choice(name: str, value: Any, from_text: bool = False) -> Any:
@@ -38,6 +37,10 @@ def literal(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
     return text
+
+
+def as_options(options: Mapping[str, Any]) -> Choices:
+    return {OPTION + name: value for name, value in options.items()}
 
 
 def router_options(choices: Mapping[str, Any]) -> dict[str, Any]:

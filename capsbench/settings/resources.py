@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,13 +10,22 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from capsbench.console import parse_duration
 from capsbench.errors import UserError
+from capsbench.stop import Stop
 
 WARNING_SECONDS = 60  # before its time is up, a job requeues itself
 
 
 def data_folder(chosen: str | Path | None = None) -> Path:
     return Path(chosen or os.environ.get("CAPSBENCH_DATA") or user_cache_path("capsbench") / "data").expanduser()
+
+
+def stop_after(time_limit: str | float | None) -> Stop:
+    """In seconds, or with its unit."""
+    if isinstance(time_limit, str):
+        time_limit = parse_duration(time_limit, "--time-limit")
+    return Stop(None if time_limit is None else time.time() + time_limit)
 
 
 @dataclass(frozen=True)

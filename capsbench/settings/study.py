@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from capsbench.console import counted, listed
 from capsbench.errors import UserError, invalid, unknown
-from capsbench.settings.choices import ALIASES, OPTION, SHORTHANDS, Choices, check_choice, literal
+from capsbench.settings.choices import OPTION, SHORTHANDS, Choices, check_choice, literal
 from capsbench.settings.definition import CHOICES, EXTENSIBLE, TUNING_SEED
 
 MAX_CELLS = 100_000
@@ -236,7 +236,7 @@ def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
         if not proxy or proxy.keys() & {"seed", "lr", TUNE, TUNE_ON, TRIALS} or max(map(len, proxy.values())) > 1:
             raise UserError('tune_on takes one value for each setting, and no seed or lr: { dataset = "mnist" }.')
         return key, [{name: values[0] for name, values in proxy.items()}]
-    name = OPTION + key if key in SHORTHANDS else (ALIASES | {"seeds": "seed"}).get(key, key)
+    name = OPTION + key if key in SHORTHANDS else "seed" if key == "seeds" else key
     values = value if isinstance(value, list) else [value]
     if not values:
         raise UserError(f"the axis {key} is empty.")

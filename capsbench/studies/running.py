@@ -19,7 +19,7 @@ from capsbench.records.results import read_results
 from capsbench.records.status import RunState, survey
 from capsbench.runs.classes import is_unwritten
 from capsbench.runs.prepare import say_data
-from capsbench.runs.run import Runtime
+from capsbench.runs.runtime import Runtime
 from capsbench.settings.definition import EXTENSIBLE, Settings
 from capsbench.settings.resources import Resources
 from capsbench.settings.study import Study

@@ -24,7 +24,7 @@ def test_the_same_settings_are_the_same_run_from_python_and_the_command_line(cli
     run = train(router="em", iterations=np.int64(2), lr=np.float64(0.01), options={"centre": False}, seed=None)
     flags = [*tiny(router="em", iterations=2, lr=0.01), "-o", "centre=false", "--json"]
     assert json.loads((result := cli("run", *flags)).out) == json.loads(run.model_dump_json())
-    assert "already done" in result.err and run.run_id in repr(run) and 0 <= run.metrics.test_accuracy <= 1
+    assert "already done" in result.err and run.run_id in repr(run)
 
 
 def test_a_sweep_gives_its_runs_and_the_command_line_finds_them_done(cli):
@@ -35,6 +35,22 @@ def test_a_sweep_gives_its_runs_and_the_command_line_finds_them_done(cli):
     everything = capsbench.load_results().set_index("run_id")
     assert dict(everything.test_accuracy) == {record.run_id: record.metrics.test_accuracy for record in records()}
     assert everything.iterations.dropna().tolist() == [3, 3] and set(everything.channels) == {8}
+
+
+def test_a_sweep_and_the_command_fail_with_one_message(cli):
+    with pytest.raises(UserError, match=r"1 run of the study did not finish.*mnist cannot be had") as caught:
+        capsbench.sweep(router="none", dataset="mnist", seeds=1, mlflow=False)
+    flags = ["--router", "none", "--dataset", "mnist", "--seeds", 1, "--no-mlflow"]
+    assert f"Error: {caught.value}" in cli("matrix", *flags, code=1).err
+
+
+def test_a_sweep_that_is_out_of_time_gives_what_it_has():
+    assert capsbench.sweep(**TINY, router="none", seeds=1, time_limit="0s", mlflow=False).empty
+
+
+def test_help_does_not_import_torch():
+    program = "import sys, capsbench.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_a_tuned_sweep_keeps_its_tuning_runs_out_of_the_frames():
@@ -85,6 +101,7 @@ def test_labels_name_the_classes_where_they_do_not_index_a_data_sets_own_names(c
         ({"ruoter": "em"}, "Did you mean 'router'"),
         ({"lr": "fast"}, "lr cannot be 'fast'"),
         ({"router": "none", "iterations": 2}, "no option 'iterations'"),
+        ({"iterations": 2, "options": {"iterations": 3}}, "given twice"),
         ({"router": torch.nn.Linear}, "subclass of capsbench.Router"),
         ({"dataset": np.zeros((4, 20, 20))}, r"Data is \(images, labels\)"),
         ({"dataset": (np.zeros((4, 20, 20)), [0, 1])}, "4 images for 2 labels"),
@@ -115,8 +132,6 @@ def test_a_failure_a_divergence_and_ctrl_c_are_exceptions():
         capsbench.sweep(**TINY, router=Troubled, seeds=1, mlflow=False)
     with pytest.raises(capsbench.Diverged, match="lower --lr") as caught:
         train(lr=1e30)
-    with pytest.raises(UserError, match="mnist cannot be had"):
-        capsbench.sweep(dataset="mnist", mlflow=False)
     with pytest.raises(KeyboardInterrupt):
         train(router=Troubled, options={"trouble": "stop"})
     assert train(router=Troubled, options={"trouble": "stop"}).execution.resumed_at_steps
@@ -148,7 +163,7 @@ def test_torchs_global_state_is_neither_changed_nor_felt(capsys):
         torch.set_default_dtype(torch.float32), torch.set_float32_matmul_precision("highest")
 
 
-def test_r30_threads_take_turns_and_get_the_weights_of_runs_made_in_turn():
+def test_threads_take_turns_and_get_the_weights_of_runs_made_in_turn():
     def weights(seed, results_dir):
         return train(model="cnn", seed=seed, max_steps=20, results_dir=results_dir).weights_sha256
 

@@ -116,8 +116,8 @@ def test_bench_keeps_what_it_measured_when_time_or_memory_runs_out(cli, monkeypa
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--classes 1", "from 2"),
-        ("--path fast", "Unknown path"),
+        ("--classes 1", "greater than or equal to 2"),
+        ("--path fast", "--path cannot be 'fast'"),
         ("--image-size 8", "17"),
         ("--dataset smallnorb-azimuth", "Give --image-size"),
         ("--dataset mnist --image-size 32", "not both"),

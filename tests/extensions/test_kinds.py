@@ -177,7 +177,7 @@ def test_the_optimisers_step_as_pytorchs_own(choices, kind, keywords):
 
 
 def test_momentum_changes_sgd_and_is_refused_elsewhere():
-    slow, fast = (train(optimizer="sgd", momentum=momentum) for momentum in (0.0, 0.9))
+    slow, fast = (train(optimiser="sgd", momentum=momentum) for momentum in (0.0, 0.9))
     assert slow.weights_sha256 != fast.weights_sha256
     with pytest.raises(capsbench.UserError, match="the optimiser 'adam' takes no momentum"):
         train(momentum=0.5)

@@ -130,7 +130,7 @@ def test_an_attack_that_fails_on_one_router_does_not_make_it_robust():
     [
         ("--probe fsgm", "Did you mean 'fgsm'"),
         ("--probe fgsm --strength 8", "strengths from 0 to 1, not 8"),
-        ("--strength much", "takes numbers"),
+        ("--strength much", "--strength cannot be 'much'"),
         ("zzz", "no run 'zzz'"),
         ("", "has its weights"),
     ],

@@ -11,7 +11,7 @@ from capsbench.settings.study import declare, shipped_studies
 from capsbench.studies.planning import plan_study
 
 STUDY = """# Étude
-routers = ["none", "dynamic"]
+router = ["none", "dynamic"]
 preset = "Quick"
 dataset = "digits"
 seeds = 2
@@ -96,7 +96,7 @@ def test_paths_in_a_study_start_from_its_file(cli):
         ("epochs = [1, 2.5]", "epochs cannot be 2.5"),
         ("seeds = 'five'", "seeds cannot be 'five'"),
         ("router = []", "the axis router is empty"),
-        ("router = 'em'\nrouters = 'none'", "given twice"),
+        ("max_steps = 1\nmax-steps = 2", "given twice"),
         ("router = 'none'\niterations = [1, 2]", "no option 'iterations'"),
         ("[options]\nitertions = 2", "no option 'itertions'"),
         ("iterations = 'many'", "iterations cannot be 'many'"),

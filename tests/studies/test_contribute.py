@@ -73,7 +73,7 @@ def test_merging_replaces_no_finished_run(cli):
     assert sorted(record.metrics.test_accuracy for record in records()) == [0.5, 0.9]
 
 
-def test_r31_a_merge_that_was_killed_is_finished_and_tidied_by_the_next(cli, monkeypatch):
+def test_a_merge_that_was_killed_is_finished_and_tidied_by_the_next(cli, monkeypatch):
     store([fake_record(seed=seed) for seed in range(3)], "theirs"), save_plan(declared(), Path("theirs"))
     for folder in Path("theirs").glob("*/record.json"):
         folder.with_name("reconstructions.png").write_bytes(b"picture")

@@ -12,7 +12,6 @@ from capsbench.report.answers import answer
 from capsbench.report.leaderboard import citations
 from capsbench.settings.definition import TUNING_SEED, digest
 from capsbench.settings.entry import entry
-from capsbench.settings.resources import Resources
 from capsbench.settings.study import declare
 from capsbench.studies.planning import plan_study
 
@@ -29,7 +28,6 @@ def suite(cli, monkeypatch):
     for module in ("settings.entry", "api.entries"):
         monkeypatch.setattr(f"capsbench.{module}.SUITES", ["tiny.toml"])
     monkeypatch.setattr("capsbench.api.results.PUBLISHED_DIR", Path("published"))
-    monkeypatch.setattr("capsbench.cli.entries.Resources", lambda *given, isolated: Resources(*given))
     cli("matrix", "tiny.toml", "--results-dir", "published", *HERE)
     cli("new-router", "mine")
 
