@@ -76,7 +76,7 @@ def test_the_user_chooses_images_classes_dimensions_and_mistakes(cli, drawn):
     cli("inspect", run, "--image", "0,99")
     assert len(labels_of(drawn[5], "x")) == 2
     refused = {"no test image 100": ["--image", 100], "no dimension 16": ["--dimension", 16], "cat": ["--class", "cat"]}
-    refused |= {"no --class": ["--image", 1, "--mistakes"], "whole numbers": ["--dimension", "-1"]}
+    refused |= {"no --class": ["--image", 1, "--mistakes"], "valid integer": ["--dimension", "x"]}
     assert all(cause in cli("inspect", run, *flags, code=1).err for cause, flags in refused.items())
 
 

@@ -83,7 +83,8 @@ def test_a_damaged_record_is_set_aside_and_run_again_but_a_newer_one_is_kept(cli
 
 def test_a_time_limit_stops_cleanly(cli):
     result = cli("matrix", *tiny(router="none", max_steps=10**6), "--time-limit", "1s", "--no-mlflow")
-    assert "same command resumes" in result.err and {state for state, _ in states(cli)} <= {"interrupted", "missing"}
+    assert "same command resumes" in result.err
+    assert [state in ("interrupted", "missing") for state, _ in states(cli)] == [True] * 5
 
 
 def test_a_dry_run_changes_nothing(cli):
@@ -116,6 +117,7 @@ def test_copying_an_unfinished_run_over_a_finished_one_loses_nothing(cli):
         ("--tune --lr 0.1", "Tuning chooses lr"),
         ("--tune-on mnist", "NAME=VALUE"),
         ("--tune-on datset=mnist", "Did you mean 'dataset'"),
+        ("--slurm --jobs 2", "in place of --devices and --jobs"),
         ("--partition big", "need --slurm"),
         ("--devices cpu,cuda:99", "absent"),
     ],
