@@ -4,9 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 import torch
 from filelock import Timeout
@@ -25,6 +23,7 @@ from capsbench.records.schema import Data, Execution, Record
 from capsbench.runs.environment import environment
 from capsbench.runs.prepare import prepare
 from capsbench.runs.resolve import all_options
+from capsbench.runs.runtime import Runtime
 from capsbench.runs.scoring import score
 from capsbench.runs.tensors import load_checkpoint, save_checkpoint
 from capsbench.settings.definition import Settings
@@ -38,23 +37,6 @@ PUBLISH_SECONDS = 2
 
 Observer = Callable[[Record], None]
 State = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """Where and how runs are carried out. None of this is part of a run's name."""
-
-    results_dir: Path
-    data_dir: Path
-    device: str | None = None
-    deterministic: bool = False
-    compile: bool | None = None
-    shared_device: bool = False
-    checkpoint_seconds: float = 30
-    kernels: tuple[str, ...] | None = None  # a record's, to train on its CPU back end and not on the fastest
-
-    def folder(self, settings: Settings) -> RunFolder:
-        return RunFolder(self.results_dir / settings.run_id)
 
 
 class Busy(Exception):
