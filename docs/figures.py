@@ -16,7 +16,7 @@ from capsbench.api.results import make_report
 from capsbench.records.bench import Bench, Measurement
 from capsbench.records.results import Results, read_results
 from capsbench.report.build import Report
-from capsbench.report.table import Table, slug
+from capsbench.report.table import Table, file_stem
 from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 ROOT = Path(__file__).parents[1]
@@ -91,12 +91,9 @@ def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str
 
 
 def table_of(name: str, kind: str) -> Table:
-    """A study's table of some kind; or, with no name, one of the whole report's. Its name may go on to say whose."""
-    own = study(name) if name else None
-    protocols = ["", f"-{slug(own.protocol)}"] if own else [""]
-    names = {f"{kind}{protocol}{whose}" for protocol in protocols for whose in ("", f"-{slug(name)}")}
-    (found,) = (table for table in report().tables if table.study is own and table.name in names)
-    return found
+    """A study's table of some kind; or, with no name, one of the whole report's."""
+    wanted = f"{kind}-{file_stem(study(name))}" if name else kind
+    return next(table for table in report().tables if table.name == wanted)
 
 
 def report_rows(study: str, kind: str, routers: Collection[str] = ()) -> list[dict[str, str]]:

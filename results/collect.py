@@ -32,12 +32,13 @@ from capsbench.records.results import Results, read_results
 from capsbench.records.schema import ProbeResult, Record, parse
 from capsbench.report.folder import INSPECTED
 from capsbench.report.table import slug
+from capsbench.settings.presets import option_departures
 from capsbench.verdicts.studies import EXPLORATORY
 
 ATTACKS, EPSILONS = ["fgsm", "pgd", "vote-attack"], [0, 0.01, 0.03, 0.1]
 ATTACKED = {("standard", "fashion-mnist")}  # presets and data sets, as in the next lines
 PICTURED = {("standard", "mnist"), ("small", "multimnist")}
-EXPLORED = {*PICTURED, ("standard", "parts"), ("small", "fashion-mnist")}
+EXPLORED = {*PICTURED, ("standard", "parts"), ("small", "parts"), ("small", "fashion-mnist")}
 CURVES, DIGITS = {"history", "loss_curve", "router_curves"}, 5
 
 Fields = dict[str, Any]  # a record as it was stored: one that went through `Record` would gain and lose fields
@@ -169,7 +170,8 @@ def use_weights(folder: RunFolder, record: Record, to: RunFolder) -> None:
 def is_shown(record: Record) -> bool:
     """In the routing explorer: the first seed of each built-in router as it comes, on a few data sets."""
     s = record.settings
-    is_plain = s.has_router and not (s.router_source or s.options) and s.capsule_layers == 1
+    varied = option_departures(s, record.router_options).keys() & {"iterations", "shared_weights"}
+    is_plain = s.has_router and not (s.router_source or varied) and s.capsule_layers == 1
     return is_plain and s.seed == 0 and (s.preset, s.dataset) in EXPLORED
 
 

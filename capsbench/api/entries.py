@@ -1,7 +1,8 @@
 """Entering a router: its runs, and a folder for a paper and a pull request. And verifying such a folder."""
 
 import random
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import stdev
@@ -22,12 +23,13 @@ from capsbench.records.plans import Plan, Row, planned_runs
 from capsbench.records.results import Results, read_results
 from capsbench.records.schema import Document, Record
 from capsbench.report.build import Report
-from capsbench.report.folder import write_entry
+from capsbench.report.folder import TABLE, entry_table, write_entry
 from capsbench.runs.resolve import own_settings
 from capsbench.settings.choices import OPTION
+from capsbench.settings.definition import Settings
 from capsbench.settings.entry import SUITES, datasets_of, entry
 from capsbench.settings.names import BASELINE
-from capsbench.settings.study import Study, declare
+from capsbench.settings.study import declare
 from capsbench.stop import Stop
 from capsbench.studies.planning import attach_data, plan_study
 
@@ -40,19 +42,18 @@ class Finding(NamedTuple):
     text: str
 
 
-def conclude(study: Study, results_dir: Path, out: Path, device: object) -> Report:
-    """Times the entrant beside its rivals, and writes its folder."""
-    trained = read_results(results_dir)
-    plan = next(plan for plan in reversed(trained.studies) if plan.study and plan.study.entrant == study.entrant)
+def conclude(runs: Iterable[Settings], results_dir: Path, out: Path, device: object) -> Report:
+    """Times the entrant whose runs these are beside its rivals, and writes its folder."""
+    trained, trials = read_results(results_dir), {run.run_id for run in runs if run.is_tuning}
+    entries = (plan for plan in trained.studies if plan.study and plan.study.entrant)
+    plan = min(entries, key=lambda plan: (len(trials - plan.ids), len(plan.ids)))
     settings = _own_rows(plan)[0].settings
     _time(plan, trained.benches, results_dir, device)
-    results = gather_results(results_dir)
-    report = make_report(
-        results, View(studies=[str(plan.name)], names=_plain_name(settings.extension("router"), results))
-    )
-    write_entry(report, out)
+    if (out / TABLE).exists() and not any((out / RUNS).glob("*/*.safetensors")):
+        shutil.rmtree(out / RUNS, ignore_errors=True)  # copies, which may be of an earlier version
     wanted = {record.run_id for record in trained.runs_of(plan)}
     archive.copy(results_dir, out / RUNS, lambda document: _belongs(document, wanted, plan))
+    write_entry(report := _report_on(plan, out / RUNS), out)
     source = settings.router_source or builtin_source("router", settings.router) or ""
     write_atomically(out / f"{settings.router}.py", source.encode())
     return report
@@ -83,7 +84,8 @@ def verify(
 def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Iterator[Finding]:
     assert plan.study
     suite, rows = declare(SUITES[0]), _own_rows(plan)
-    yield Finding(plan.study.version == suite.version, f"It is an entry to version {suite.version} of the suite.")
+    is_suite = (plan.study.version, plan.study.margin) == (suite.version, suite.margin)
+    yield Finding(is_suite, f"It is an entry to version {suite.version} of the suite, with its margin.")
     yield Finding(not results.problems, " ".join(["Every file can be read.", *results.problems]))
 
     first, file = rows[0].settings, folder / f"{rows[0].settings.router}.py"
@@ -114,22 +116,31 @@ def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Itera
         r.run_id == r.settings.run_id and (not r.metrics or r.step == r.settings.max_steps) for r in results.records
     )
     yield Finding(is_sound, "Each record has the id and the length that its settings give.")
+    written = (folder / TABLE).read_text(encoding="utf-8") if (folder / TABLE).exists() else ""
+    yield Finding(written == entry_table(_report_on(plan, folder / RUNS)), f"{TABLE} is what its records give.")
 
 
 def _rerun(claimed: Record, plan: Plan, folder: Path, data_dir: Path, device: object) -> Finding:
-    assert plan.study
     again = reproduce(claimed.run_id, folder / RUNS, data_dir=data_dir, device=device, trust_source=True)
     then, now = again.test_accuracy
     index, dataset = gather_results(folder / RUNS).index, claimed.settings.dataset
     rows = [row for row in plan.rows if (row.settings.method, row.settings.dataset) == (BASELINE, dataset)]
     found = (index.get(run_id) for row in rows for run_id in row.with_ids(index).run_ids.values())
     baseline = [record.metrics.test_accuracy for record in found if record and record.metrics]
-    tolerance = plan.study.margin_on(dataset) / 100 + (TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0)
+    tolerance = declare(SUITES[0]).margin_on(dataset) / 100 + (
+        TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0
+    )
     measured = (
         again.status[1] if now is None else f"{now:.2%}{', with identical weights' if again.identical_weights else ''}"
     )
     text = f"{claimed.title}: claimed {then:.2%}, measured {measured}. They may differ by {100 * tolerance:.2f} points."
     return Finding(then is not None and now is not None and abs(now - then) <= tolerance, text)
+
+
+def _report_on(plan: Plan, results_dir: Path) -> Report:
+    """From an entry's own folder and the published runs, so that anyone can make the same."""
+    results, router = gather_results(results_dir), _own_rows(plan)[0].settings.extension("router")
+    return make_report(results, View(studies=[str(results.studies[-1].name)], names=_plain_name(router, results)))
 
 
 def _own_rows(plan: Plan) -> list[Row]:

@@ -32,7 +32,7 @@ from capsbench.training.evaluation import Evaluator
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-DEFAULT_PROBES = ("fgsm", "noise", "blur", "occlusion", "contrast")
+DEFAULT_PROBES = ("fgsm", "pgd", "vote-attack", "noise", "blur", "occlusion", "contrast")
 IMAGES = 1000
 
 Run = tuple[RunFolder, Record]
@@ -151,8 +151,8 @@ class _Prober:
 
 
 def _setup(record: Record) -> dict[str, Any]:
-    """All but the router, and the rate that may have been tuned for it."""
-    method = {"model", "router", "router_source", "router_fingerprint", "options", "lr"}
+    """All but the router, and what may have been tuned for it."""
+    method = {"model", "router", "router_source", "router_fingerprint", "options", "lr", "loss"}
     places = {"dataset", "data_path", "router_path", "paths", "sources"}
     return record.settings.model_dump(exclude={"seed", *method, *places})
 

@@ -49,8 +49,9 @@ def enter(
         show_preview(sweep.preview(), in_full=dry_run)
         if dry_run:
             return say("Next: the same command without --dry-run, or first with --rehearse")
-        exit_status = show_outcome(sweep.run())
-        print(*entry_lines(conclude(study, results_dir, out, sweep.resources.devices[0])), sep="\n")
+        exit_status = show_outcome(outcome := sweep.run())
+        runs = [own.settings for own in outcome.states]
+        print(*entry_lines(conclude(runs, results_dir, out, sweep.resources.devices[0])), sep="\n")
     flags.tell(f"{out} holds the table, figure, BibTeX and methods for a paper, and the records for a pull request.")
     flags.name_next(DEFAULT_RESULTS_DIR, *(["enter", router] if rehearse else ["verify", out]))
     raise typer.Exit(exit_status)

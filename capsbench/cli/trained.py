@@ -39,7 +39,7 @@ def evaluate(
 ) -> None:
     """Probe finished runs with attacks and corruptions.
 
-    By default fgsm, noise, blur, occlusion and contrast. Results are stored beside each record, for the report.
+    By default fgsm, pgd, vote-attack, noise, blur, occlusion and contrast. Results are stored beside each record.
     """
     found = capsbench.evaluate(runs or None, results_dir=results_dir, **keywords)
     if json:

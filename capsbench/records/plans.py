@@ -1,11 +1,13 @@
 """What each `matrix` command set out to do: its study's statement, and a row for each router under each setting."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic import Field
 
 from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.folders import read_documents, read_runs
@@ -29,6 +31,7 @@ class Row(Stored):
     trials: int = 0  # of that search; 0 for as many as its rate needs
     alternatives: list[Alternative] = []  # that it tries beside rates
     is_published: bool = False  # its runs ship with capsbench, and are not trained again
+    declared: datetime | None = Field(None, exclude=True)  # its plan's date, once plans are merged
     trial_ids: list[str] = []  # of its search's runs so far
     run_ids: dict[int, str] = {}  # by seed, once nothing is left to choose
 
@@ -129,12 +132,14 @@ def merged(plans: Sequence[Plan]) -> dict[str, Plan]:
     for plan in sorted(plans, key=lambda plan: plan.declared):
         whole = studies.setdefault(plan.design, plan.model_copy(update={"rows": []}))
         whole.study = plan.study
-        whole.rows += [row for row in plan.rows if row.settings.data_hash not in {ABSENT + name for name in had}]
-    taken = Counter[str]()
+        rows = (row for row in plan.rows if row.settings.data_hash not in {ABSENT + name for name in had})
+        whole.rows += [row.model_copy(update={"declared": plan.declared}) for row in rows]
+    given, taken = {plan.name for plan in studies.values()}, set[str]()
     for plan in studies.values():
         if plan.study and plan.has_comparisons:
-            taken[name := plan.study.name] += 1
-            plan.study = plan.study.model_copy(update={"name": f"{name} {taken[name]}" if taken[name] > 1 else name})
+            numbered = (own for number in count(2) if (own := f"{plan.name} {number}") not in given)
+            taken.add(name := next(own for own in chain([plan.study.name], numbered) if own not in taken))
+            plan.study = plan.study.model_copy(update={"name": name})
     return studies
 
 

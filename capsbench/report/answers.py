@@ -12,7 +12,7 @@ from capsbench.report.table import signed
 from capsbench.report.verdicts import seeds_to_decide
 from capsbench.settings.wording import qualified
 from capsbench.verdicts.arms import Arm, group
-from capsbench.verdicts.comparisons import Comparison, Standing
+from capsbench.verdicts.comparisons import AFTERWARDS, EXTENDED, Comparison, Standing
 from capsbench.verdicts.probes import ATTACK_UNIT, compare_under, probe_groups
 from capsbench.verdicts.statistics import BETTER, EQUIVALENT, LEAST_SEEDS, NEGLIGIBLE, UNDECIDED, WORSE
 from capsbench.verdicts.studies import JudgedStudy
@@ -27,6 +27,7 @@ SENTENCES = {
 }
 
 
+LATE = {AFTERWARDS: "It was declared afterwards, with results in.", EXTENDED: "It was extended with results in."}
 MOST_PLACES = 2  # that a sentence names
 
 
@@ -54,6 +55,8 @@ def answer(study: JudgedStudy) -> Answer:
         *dict.fromkeys(f"{text} seeds on {c.arm.dataset}" for c in study.comparisons for text in c.troubles)
     ]:
         sentences.append(f"{listed(troubles)}, and those runs count.")
+    marks = {mark for comparison in study.comparisons if comparison.verdict for mark in comparison.marks}
+    sentences += [text for mark, text in LATE.items() if mark in marks]
     sentences += [f"So far {study.progress}."] if study.progress else []
     counts = [comparison.seeds for comparison in study.comparisons if comparison.seeds]
     return Answer(study.name, study.question, " ".join(sentences), _seeds(counts or [0]))

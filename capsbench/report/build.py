@@ -1,6 +1,6 @@
 """The whole report: each study's answer and tables, and then the tuning, the benchmarks and the papers' claims."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from capsbench.records.bench import Bench
@@ -12,7 +12,7 @@ from capsbench.report.bench import bench_tables
 from capsbench.report.leaderboard import leaderboard_tables
 from capsbench.report.methods import methods
 from capsbench.report.probes import probe_table
-from capsbench.report.table import METHODS, SECTIONS, Entry, Table, slug
+from capsbench.report.table import METHODS, SECTIONS, Entry, Table, file_stem, slug
 from capsbench.settings.definition import Settings
 from capsbench.settings.names import BASELINE
 from capsbench.settings.study import shipped_studies
@@ -74,9 +74,8 @@ def build_report(
 
     tables: list[Table] = []
     for study in studies:
-        for table, stem in _study_tables(study, studies, results.benches):
-            name = distinct_name(stem, study, {other.name for other in tables})
-            title = f"{table.title}: {study.title}"
+        for table in _study_tables(study, studies, results.benches):
+            name, title = f"{table.name}-{file_stem(study)}", f"{table.title}: {study.title}"
             tables.append(replace(table, name=name, title=title, study=study, columns=_columns(table, study)))
     by_run = tuning.searches_by_run(results)
     tables += [tuning.tuning_table(protocol, tried, results.index, by_run) for protocol, tried in searches.items()]
@@ -95,12 +94,6 @@ def build_report(
         [found for study in studies if study.status != EXPLORATORY for found in _answers(study, studies) if found],
         results.folders,
     )
-
-
-def distinct_name(stem: str, study: JudgedStudy, taken: Collection[str]) -> str:
-    """A name is also a file's and a label's. The first study to want one keeps it."""
-    named = f"{stem}-{slug(study.name)}"
-    return next(name for name in (stem, named, *(f"{named}-{n + 2}" for n in range(len(taken)))) if name not in taken)
 
 
 def is_probed_first(study: JudgedStudy, studies: Sequence[JudgedStudy]) -> bool:
@@ -122,13 +115,10 @@ def _answers(study: JudgedStudy, studies: Sequence[JudgedStudy]) -> list[Answer 
     return [answer(study), answer_on_attacks(study) if is_probed_first(study, studies) else None]
 
 
-def _study_tables(
-    study: JudgedStudy, studies: Sequence[JudgedStudy], benches: Sequence[Bench]
-) -> Iterator[tuple[Table, str]]:
-    """Each with the name that it would have alone."""
+def _study_tables(study: JudgedStudy, studies: Sequence[JudgedStudy], benches: Sequence[Bench]) -> list[Table]:
     arms = study.arms
     if not any(arm.runs for arm in arms):
-        return
+        return []
     tables = [accuracy.accuracy_table(study, supported(study)), verdicts.verdict_table(study)]
     tables += [verdicts.ranking_table(study), evidence.assignment_table(arms), *speed.throughput_tables(arms, benches)]
     for probes in probe_groups(arms) if is_probed_first(study, studies) else ():
@@ -136,14 +126,12 @@ def _study_tables(
         title = f"Verdicts under {probes.name}"
         under = verdicts.probe_verdict_table(compare_under(probes, study), study.statement.margin_text, name, title)
         tables += [probe_table(probes, arms), under]
-    yield from ((table, f"{table.name}-{slug(study.protocol)}") for table in tables if not table.is_blank)
-
-    tables = [accuracy.ablation_table(*found) for found in accuracy.ablations(arms).items()]
+    tables += [accuracy.ablation_table(*found) for found in accuracy.ablations(arms).items()]
     tables += leaderboard_tables(study, benches) if study.is_ranked else []
     if has_new_arms(study, studies):
         tables += [accuracy.affine_table(arms), accuracy.reconstruction_table(arms), *speed.cost_tables(arms, benches)]
         tables += [evidence.routing_table(arms), evidence.layers_table(arms), evidence.shuffle_table(arms)]
-    yield from ((table, table.name) for table in tables if not table.is_blank)
+    return [table for table in tables if not table.is_blank]
 
 
 def _columns(table: Table, study: JudgedStudy) -> list[str]:

@@ -166,8 +166,8 @@ def conclusions_table(studies: Sequence[JudgedStudy]) -> Table:
     rule = (
         "The rule: take the contrast's uncorrected 95% interval, as for a verdict. Supported: it lies above zero. "
         "Contradicted: it lies below. Undecided: it holds zero. The affine claim is also undecided unless the mean "
-        f"familiar accuracies lie within {100 * LIKE_FAMILIAR:g} points. Attacks: the strongest that both "
-        f"networks had, at an epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched."
+        f"familiar accuracies lie within {100 * LIKE_FAMILIAR:g} points. Attacks: the strongest of several, "
+        f"alike on both sides, at an epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched."
     )
     columns = ["Conclusion", "Study", "Authors' gap", "Ours", "Verdict", "Our runs", "Theirs"]
     return Table("conclusions", "The papers' conclusions (points of accuracy)", columns, rows, 2, [rule])

@@ -1,6 +1,6 @@
 """The report's figures: what each shows, and its caption."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -15,13 +15,13 @@ from capsbench.records.schema import Record
 from capsbench.records.tuning import validation_score
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
-from capsbench.report.build import Report, distinct_name, has_new_arms, is_probed_first
+from capsbench.report.build import Report, has_new_arms, is_probed_first
 from capsbench.report.evidence import evidence_of, is_among_owners
 from capsbench.report.leaderboard import relative_times
 from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import by_coverage, throughputs
 from capsbench.report.style import router_colours
-from capsbench.report.table import slug
+from capsbench.report.table import file_stem, slug
 from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import Arm, group
@@ -55,12 +55,10 @@ class Drawn(NamedTuple):
     figure: Figure
 
 
-def draw_figures(
-    report: Report, studies: Sequence[JudgedStudy | None] | None = None, taken: Collection[str] = ()
-) -> Iterator[Drawn]:
-    """Of these studies, by default all. None stands for the tuning. `taken` are names that they must not have."""
+def draw_figures(report: Report, studies: Sequence[JudgedStudy | None] | None = None) -> Iterator[Drawn]:
+    """Of these studies, by default all. None stands for the tuning."""
     everyone = [arm for arms in (*(study.arms for study in report.studies), *report.tuning.values()) for arm in arms]
-    colours, taken = router_colours(arm.settings.method for arm in everyone), set(taken)
+    colours = router_colours(arm.settings.method for arm in everyone)
     rates = _each_run(lambda r: [(r.settings.lr, 100 * a) for a in [validation_score(r)] if a is not None])
     tuning = Chart("tuning", "The tuning", drawing.rates, "Learning rate", "Validation accuracy (%)", rates)
     for study in studies or [*report.studies, None]:
@@ -69,10 +67,7 @@ def draw_figures(
                 yield from _draw(tuning, tried, colours, f"tuning-{slug(protocol)}", protocol)
             continue
         for chart, arms in _charts(report, study):
-            name = distinct_name(f"{chart.name}-{slug(study.protocol)}", study, taken)
-            for drawn in _draw(chart, arms, colours, name, study.title):
-                taken.add(name)
-                yield drawn
+            yield from _draw(chart, arms, colours, f"{chart.name}-{file_stem(study)}", study.title)
 
 
 def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str, protocol: str) -> Iterator[Drawn]:

@@ -17,6 +17,7 @@ from capsbench.report.site import Picture, site_pages
 from capsbench.report.style import house_style, saved
 from capsbench.verdicts.studies import JudgedStudy
 
+TABLE = "table.tex"  # of an entry
 INSPECTED = {
     "pose-sweep": "A pose, changed one dimension at a time",
     "reconstructions": "Inputs and their reconstructions",
@@ -38,7 +39,7 @@ def write_report(report: Report, folder: Path, reproduce: str) -> Path:
         for study in bar.track([*report.studies, None], description="Drawing"):
             if len(report.studies) > 1:
                 say(f"  {study.title if study else 'The tuning'}")
-            for name, caption, figure in draw_figures(report, [study], {picture.name for picture in pictures}):
+            for name, caption, figure in draw_figures(report, [study]):
                 _write(folder, {f"{name}.{suffix}": content for suffix, content in saved(figure).items()})
                 _write(folder, {f"figures/{name}.tex": latex_figure(name, caption)})
                 pictures.append(Picture(name, caption, study))
@@ -47,11 +48,15 @@ def write_report(report: Report, folder: Path, reproduce: str) -> Path:
     return folder / "index.html"
 
 
+def entry_table(report: Report) -> str:
+    return "".join(latex_table(table, cite=True) for table in report.leaderboards)
+
+
 def write_entry(report: Report, folder: Path) -> None:
     """What a paper needs of a report on one entry."""
     (study,), version = report.studies, report.studies[0].statement.version
     cited = citations(name for arm in study.arms for name in (arm.settings.method, arm.settings.dataset))
-    files: dict[str, str | bytes] = {"table.tex": "".join(latex_table(t, cite=True) for t in report.leaderboards)}
+    files: dict[str, str | bytes] = {TABLE: entry_table(report)}
     files["references.bib"] = "\n\n".join([own_citation(version), *cited.values()]) + "\n"
     files["methods.tex"] = latex_methods(report.methods[:1], cite="capsbench")
     summary = replace(report.only(["leaderboard"]), answers=report.answers)

@@ -9,7 +9,7 @@ from capsbench.verdicts.arms import Arm
 from capsbench.verdicts.probes import ProbeGroup
 
 ONE_ATTACK_NOTE = "One attack may fail on a network that is not robust. Judge by the strongest of several."
-STRONGEST_NOTE = "Each run's lowest accuracy under any attack. A verdict goes by the attacks that both its sides had."
+STRONGEST_NOTE = "Each run's lowest accuracy under any attack. A verdict takes only runs that were attacked alike."
 
 
 def probe_table(probes: ProbeGroup, arms: Sequence[Arm]) -> Table:

@@ -9,7 +9,7 @@ from capsbench.report.answers import Answer, answers
 from capsbench.report.build import Report
 from capsbench.report.explorer import explorer_page
 from capsbench.report.pages import render
-from capsbench.report.table import Entry, Table, slug
+from capsbench.report.table import Entry, Table, file_stem, slug
 from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 FOLDS = {
@@ -55,10 +55,7 @@ def site_pages(report: Report, pictures: Sequence[Picture], reproduce: str) -> I
     parts = [part for study in report.studies if (part := _study_part(study, report, pictures))]
     declared = [part for part in parts if part.study.status != EXPLORATORY]
     loose = [part for part in parts if part.study.status == EXPLORATORY]
-    files: dict[str, str] = {}
-    for number, part in enumerate(declared):
-        name = f"study-{slug(part.study.name)}"
-        files[part.study.name] = f"{name}-{number}.html" if f"{name}.html" in files.values() else f"{name}.html"
+    files = {part.study.name: f"{file_stem(part.study)}.html" for part in declared}
 
     others = [Block(title, [t for t in report.tables if t.section in own]) for title, own in OTHER_PAGES.items()]
     others[-1].pictures = [picture for picture in pictures if picture.study is None]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from capsbench.settings.definition import digest
 from capsbench.verdicts.arms import Arm, dataset_order, group
-from capsbench.verdicts.studies import JudgedStudy
+from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 BLANK = "n/a"
 LONGEST_SLUG = 120
@@ -71,6 +71,15 @@ def slug(text: str) -> str:
     """Fit for the name of a file."""
     plain = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
     return plain if len(plain) <= LONGEST_SLUG else f"{plain[:LONGEST_SLUG]}-{digest(text)[:6]}"
+
+
+def file_stem(study: JudgedStudy) -> str:
+    """Ends the names of its files and labels. It depends on no other study, and no other study has it."""
+    if study.status == EXPLORATORY:
+        return slug(study.protocol)
+    if re.fullmatch(r"[a-z0-9 -]+", study.name):
+        return f"study-{study.name.replace(' ', '_')}"
+    return slug(f"study {study.name} {digest(study.name)[:6]}")
 
 
 def signed(value: float, digits: int = 2) -> str:

@@ -8,7 +8,7 @@ from capsbench.report.accuracy import protocol_note
 from capsbench.report.table import BLANK, Entry, Table, in_points, signed
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import group
-from capsbench.verdicts.comparisons import PERHAPS_NEGLIGIBLE, RATE_SENSITIVE, Comparison
+from capsbench.verdicts.comparisons import AFTERWARDS, EXTENDED, PERHAPS_NEGLIGIBLE, RATE_SENSITIVE, Comparison
 from capsbench.verdicts.contrasts import are_paired
 from capsbench.verdicts.statistics import MOST_SEEDS
 from capsbench.verdicts.studies import JudgedStudy
@@ -16,6 +16,8 @@ from capsbench.verdicts.studies import JudgedStudy
 MOST_NAMED = 4
 COLUMNS = ["Data set", "Router", "Against", "Seeds", "Difference", "95% interval", "Holm p", "Verdict"]
 MARKS = {
+    AFTERWARDS: "Declared afterwards: both sides had results before this comparison and its margin were declared.",
+    EXTENDED: "Extended: seeds were added once both sides had results, which makes a false verdict likelier.",
     RATE_SENSITIVE: "Rate-sensitive: a neighbouring learning rate moves validation accuracy by more than this.",
     PERHAPS_NEGLIGIBLE: "Perhaps negligible: the mean lies within the margin, but the true difference may not.",
 }
@@ -26,7 +28,7 @@ WELCH_NOTES = {
     False: "Welch's test counts the seeds' spread alone where runs did not keep which images they got right.",
 }
 STATUS_NOTES = {
-    "planned": "These comparisons were declared with the study.",
+    "planned": "These are the comparisons that the study declared.",
     "other baseline": "The study did not plan this baseline, so these verdicts are exploratory.",
     "exploratory": "No study planned these comparisons, so they are exploratory, and may change as runs are added.",
 }

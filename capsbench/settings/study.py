@@ -117,7 +117,7 @@ def declare(
     (written, grids), (_, (main,)) = _read(path), _read(STUDIES / "main.toml")
     if axes and not reference:
         written = {"name": "ad hoc"}
-    if axes.keys() - {"dataset", "router"} or tune is False or tune_on or seeds or trials is not None:
+    if overrides.keys() - {"router"} - ({TUNE} if tune else set()) or given.keys() - {"name", "question"}:
         written.pop("version", None)  # it is no longer that suite
     if "baseline" in given:
         written.pop("comparisons", None)

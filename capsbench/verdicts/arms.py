@@ -4,7 +4,8 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from statistics import fmean, harmonic_mean
 from typing import Any, NamedTuple, TypeVar
@@ -55,6 +56,7 @@ class Arm:
     runs: dict[int, Record]
     tuning: Tuning | None = None
     is_published: bool = False  # a rival of an entry
+    declared: dict[int, datetime] = field(default_factory=dict)  # when each seed was first planned
     name: str = ""  # of its router, as tables show it
     label: str = ""  # of its row in its study's tables
     column: str = ""  # and of its column
@@ -244,6 +246,7 @@ def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -
             Arm(settings, row.router_options, dataset, set(), {}, tuning, row.is_published),
         )
         arm.seeds.update(row.seeds)
+        arm.declared = (dict.fromkeys(row.seeds, row.declared) if row.declared else {}) | arm.declared
         arm.runs |= {seed: record for seed, run_id in row.run_ids.items() if (record := index.get(run_id))}
     return list(arms.values())
 

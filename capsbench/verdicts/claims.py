@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.contrasts import contrast, contrast_of
-from capsbench.verdicts.probes import ATTACK_UNIT, probe_groups
+from capsbench.verdicts.probes import probe_groups
 from capsbench.verdicts.statistics import LEAST_SEEDS, UNDECIDED, Estimate
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -107,9 +107,6 @@ def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
 
 
 def _under_attack(arms: Sequence[Arm]) -> list[dict[int, float]]:
-    """Each run's lowest accuracy under the attacks that all these runs had."""
-    attacks = [own for own in probe_groups(arms) if (own.unit, own.images) == (ATTACK_UNIT, ATTACKED_IMAGES)][:1]
-    found = [{r.settings.seed: own.accuracies(r).get(EPSILON) for r in arm.done for own in attacks} for arm in arms]
-    tried = [set(own) for side in found for own in side.values() if own]
-    alike = set.intersection(*tried) if tried else set()
-    return [{seed: min(own[name] for name in alike) for seed, own in side.items() if own and alike} for side in found]
+    """By the strongest of several attacks, since one alone may fail on a weak network."""
+    groups = (own for own in probe_groups(arms) if own.images == ATTACKED_IMAGES and len(own.probes) > 1)
+    return attacks.scores(arms, EPSILON) if (attacks := next(groups, None)) else [{} for _ in arms]

@@ -14,6 +14,7 @@ from capsbench.verdicts.pairing import is_alike
 from capsbench.verdicts.statistics import BETTER, LEAST_SEEDS, NEGLIGIBLE, UNDECIDED, WORSE, Estimate, Verdict, judge
 
 RATE_SENSITIVE, PERHAPS_NEGLIGIBLE = "rate-sensitive", "perhaps negligible"
+AFTERWARDS, EXTENDED = "declared afterwards", "extended"
 
 
 class Comparison(NamedTuple):
@@ -81,6 +82,16 @@ class Standing(NamedTuple):
         """The other leaders lie within the margin of the first."""
         level = [pair for pair in self.pairs if pair.arm is self.ranked[0] and pair.control in self.leaders]
         return bool(level) and all(pair.word != UNDECIDED for pair in level)
+
+
+def lateness(arm: Arm, control: Arm) -> tuple[str, ...]:
+    """Whether their comparison was planned, or given more seeds, once a difference could be seen."""
+    ends = [[record.finished for record in side.runs.values() if record.finished] for side in (arm, control)]
+    dates = [list(side.declared.values()) for side in (arm, control)]
+    if not all([*ends, *dates]):
+        return ()
+    seen = max(map(min, ends))
+    return (AFTERWARDS,) if max(map(min, dates)) > seen else (EXTENDED,) if max(map(max, dates)) > seen else ()
 
 
 def judged(

@@ -1,7 +1,7 @@
 """Accuracy under probes, and a study's comparisons repeated on it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from capsbench.probes.results import probe_version
@@ -12,6 +12,7 @@ from capsbench.verdicts.contrasts import contrast_of
 from capsbench.verdicts.studies import JudgedStudy
 
 ATTACK_UNIT, ONE_ATTACK, STRONGEST = "epsilon", "one attack", "strongest attack"
+ON_VOTES = "vote-attack"  # which a network with no router cannot be given
 
 
 class ProbeGroup(NamedTuple):
@@ -40,6 +41,16 @@ class ProbeGroup(NamedTuple):
     def curve(self, record: Record) -> dict[float, float]:
         return {strength: min(found.values()) for strength, found in self.accuracies(record).items()}
 
+    def scores(self, arms: Sequence[Arm], strength: float) -> list[dict[int, float]]:
+        """Each arm's, by seed. A run is left out if it lacks a probe that another had, and that applies to it."""
+        found = [{r.settings.seed: self.accuracies(r).get(strength, {}) for r in arm.done} for arm in arms]
+        tried = {probe for side in found for own in side.values() for probe in own}
+        needs = [tried if arm.settings.has_router else tried - {ON_VOTES} for arm in arms]
+        return [
+            {seed: min(own.values()) for seed, own in side.items() if own and needed <= own.keys()}
+            for side, needed in zip(found, needs, strict=True)
+        ]
+
 
 def probe_groups(arms: Iterable[Arm]) -> list[ProbeGroup]:
     """One for each probe that gave an accuracy; and first, for the strongest attack."""
@@ -62,16 +73,8 @@ def compare_under(probes: ProbeGroup, study: JudgedStudy) -> list[Comparison]:
 
 
 def _pairs(probes: ProbeGroup, arm: Arm, control: Arm) -> Iterator[Comparison]:
-    """At each strength, under the probes that both sides had. A run that lacks one of those is left out."""
-    sides = [{r.settings.seed: probes.accuracies(r) for r in side.done} for side in (arm, control)]
-    for strength in sorted({strength for points in sides[0].values() for strength in points}):
-        found = [{seed: points[strength] for seed, points in side.items() if strength in points} for side in sides]
-        tried = [{name for own in side.values() for name in own} for side in found]
-        if alike := tried[0] & tried[1]:
-            scores = [
-                {seed: min(map(own.__getitem__, alike)) for seed, own in side.items() if alike <= own.keys()}
-                for side in found
-            ]
-            estimate = contrast_of(scores, [1, -1], [arm, control], probes.images)
-            marks = (ONE_ATTACK,) if probes.unit == ATTACK_UNIT and len(alike) == 1 else ()
+    marks = (ONE_ATTACK,) if probes.is_one_attack else ()
+    for strength in sorted({strength for record in arm.done for strength in probes.accuracies(record)}):
+        estimate = contrast_of(probes.scores([arm, control], strength), [1, -1], [arm, control], probes.images)
+        if estimate.seeds:
             yield Comparison(arm, control, estimate, marks=marks, probe=probes.name, strength=strength)

@@ -23,7 +23,7 @@ from capsbench.verdicts.arms import (
     protocol_name,
     select,
 )
-from capsbench.verdicts.comparisons import Comparison, Standing, judged, standings
+from capsbench.verdicts.comparisons import Comparison, Standing, judged, lateness, standings
 from capsbench.verdicts.pairing import fits, pairs_of, usual_comparisons
 from capsbench.verdicts.statistics import LEAST_SEEDS
 
@@ -152,7 +152,7 @@ def _declared(
             arms = [*arms, *dict.fromkeys(control for _, control in pairs_of(study.comparisons, arms, everything))]
     arms = labelled(arms, _method(study.baseline, arms), names)
     pairs = (pair for pair in pairs_of(study.comparisons, arms) if status != "planned" or not pair[0].is_published)
-    comparisons = judged([Comparison.of(*pair) for pair in pairs], study)
+    comparisons = judged([Comparison.of(*pair)._replace(marks=lateness(*pair)) for pair in pairs], study)
     return JudgedStudy(study, status, arms, comparisons, standings(arms, comparisons, study))
 
 

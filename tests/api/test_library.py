@@ -65,8 +65,8 @@ def test_compare_gives_the_reports_verdicts():
     found = capsbench.compare().set_index("router")
     words = ["undecided (untuned)", "better (untuned)", "no verdict (under 3 seeds)"]
     assert found.verdict.tolist() == words and found.n.tolist() == [3, 3, 1]
-    reach = 4.302653 * 0.001 / 3**0.5
-    assert found.difference["em"] == pytest.approx(0.02) and found.p["em"] == pytest.approx(2 * 0.000832, rel=0.01)
+    reach = 4.302653 * ((0.001**2 + 0.0001**2) / 3) ** 0.5  # the spread of none counts as one test image
+    assert found.difference["em"] == pytest.approx(0.02) and found.p["em"] == pytest.approx(2 * 0.000841, rel=0.01)
     assert found.interval["em"] == pytest.approx((0.02 - reach, 0.02 + reach))
     assert capsbench.compare(baseline="em").set_index("router").difference["none"] == pytest.approx(-0.02)
 

@@ -100,14 +100,14 @@ def test_transfer_takes_the_next_seed_of_a_router_or_a_named_run(cli):
     assert named.probe.tolist() == [f"transfer from {cnn.run_id}"]
 
 
-def test_verdicts_under_a_probe_are_paired_and_corrected_over_strengths(cli):
+def test_verdicts_under_a_probe_are_corrected_over_strengths(cli):
     for router, seed in ((router, seed) for router in ("none", "em") for seed in range(3)):
         record, gain = stored_run(router, seed), (router == "em") * (0.2 + seed / 100)
-        accuracies = {strength: 0.5 + seed / 10 + strength * gain for strength in (0, 1)}
+        accuracies = {strength: 0.5 + strength * gain for strength in (0, 1)}
         store_probe(record, "noise", accuracies)
         store_probe(record, "blur", accuracies, weights="earlier")
     found = capsbench.compare(probe="noise")
-    assert found.verdict.tolist() == ["equivalent (untuned)", "better (untuned)"]
+    assert found.verdict.tolist() == ["undecided (untuned)", "better (untuned)"]
     assert found.difference.tolist() == pytest.approx([0, 0.21]) and found.p[1] == pytest.approx(2 * 7.55e-4, rel=0.01)
     (RUNS / record.run_id / "probes/fgsm-9.json").write_text("{")
     result = cli("report", "--format", "markdown")

@@ -47,7 +47,8 @@ def test_packing_changes_nothing_but_the_last_digits_of_curves(version):
     collect(RUNS, PUBLISHED)
     done = [record for record in records() if record.is_final]
     for before, after in zip(done, records(PUBLISHED), strict=True):
-        assert (after.model_dump(exclude=CURVES), after.probes) == (before.model_dump(exclude=CURVES), before.probes)
+        changed = dict.fromkeys(CURVES, True) | {"settings": {"router_path", "paths"}}  # paths keep only their names
+        assert (after.model_dump(exclude=changed), after.probes) == (before.model_dump(exclude=changed), before.probes)
         assert dict(after.loss_curve) == pytest.approx(dict(before.loss_curve), rel=1e-4)
         assert after.loss_curve != before.loss_curve
 

@@ -27,7 +27,7 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "not run" not in text
     assert "mnist: em has the highest mean, but is not shown to beat attention." in text
     assert "em is better than none: +5.03 points, n=3, untuned, 2.0× the time." in text
-    assert re.search(r"dynamic against none is undecided: \+0.03 points, .*; about \d seeds would decide.", text)
+    assert re.search(r"dynamic against none is undecided: \+0.03 points, .*; about \d+ seeds would decide.", text)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,9 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
     ],
 )
 def test_who_leads(accuracies, count, lead):
-    made = seeds(accuracies[0], 0, router="none")[:count] + seeds(accuracies[1])[:count]
-    assert list(answers(report_of(made).studies[0], [])) == [f"mnist: {lead}"]
+    made = seeds(accuracies[0], 0, router="none", dataset="digits") + seeds(accuracies[1], dataset="digits")
+    made = [record for record in made if record.settings.seed < count]
+    assert list(answers(report_of(made).studies[0], [])) == [f"digits: {lead}"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Entering a router, and verifying the entry."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -37,7 +38,7 @@ def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
     assert "runs left take roughly" in cli("enter", "mine.py", "--dry-run").out and not Path("results").exists()
     out = " ".join(cli("enter", "mine.py", *HERE).out.split())
     assert {(r.settings.router, r.settings.seed) for r in records()} == {("mine", s) for s in (0, 1, 2, TUNING_SEED)}
-    assert "Leaderboard, version 1" in out and ("mine ranks" in out or "mine has no rank" in out)
+    assert "Leaderboard, version 1" in out and re.search("mine ranks [123] of 3", out)
     for flags in ([], ["--published"]):
         (finding,) = json.loads(cli("report", *flags, "--format", "json").out)["findings"][-1:]
         assert "mine@" in finding and "missing" not in cli("status").out
@@ -52,10 +53,11 @@ def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
 
     seed = next(record for record in records() if record.settings.seed == 1)
     tampered = {
-        "claimed 0.00%, measured": lambda file: file.write_text(
+        "FAIL table.tex is what": lambda file: file.write_text(
             json.dumps((old := json.loads(file.read_text())) | {"metrics": old["metrics"] | {"test_accuracy": 0}})
         ),
         "FAIL It has every search": lambda file: shutil.rmtree(file.parent),
+        "FAIL table.tex": lambda file: (file.parents[2] / "table.tex").write_text("99.9"),
         "FAIL Each record": lambda file: file.write_text(json.dumps(json.loads(file.read_text()) | {"step": 99})),
     }
     for number, (message, tamper) in enumerate(tampered.items()):
@@ -65,6 +67,26 @@ def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
     assert "--trust-source" in cli("verify", folder, code=1).err
     assert "FAIL  It planned" in cli("verify", folder, "--trust-source", code=1).out
     assert "is no entry" in cli("verify", "published", code=1).err
+
+
+def test_the_folder_holds_the_version_that_was_entered_last(cli, suite):
+    first = Path("mine.py").read_text()
+    for source in (first, first.replace("* pose", "* pose / 2"), first):
+        Path("mine.py").write_text(source)
+        cli("enter", "mine.py", *HERE)
+    assert Path("entries/mine/mine.py").read_text() == first
+    assert {record.settings.router_source for record in records("entries/mine/runs")} == {first}
+    cli("verify", "entries/mine")
+
+
+def test_a_built_in_router_with_an_option_is_told_from_its_rival(cli, suite):
+    assert "static (weight_std=30) ranks" in " ".join(cli("enter", "static", "-o", "weight_std=30", *HERE).out.split())
+
+
+def test_only_the_suite_has_its_version():
+    changes = [{"axes": {"dataset": ["digits"]}}, {"margin": 30}, {"seeds": 3}, {"trials": 4}, {"baseline": "em"}]
+    assert [declare("leaderboard", **change).version for change in changes] == [None] * 5
+    assert declare("leaderboard", {"router": ["none", "em"]}, tune=True).version == 2
 
 
 @pytest.mark.slow
@@ -120,18 +142,15 @@ def test_a_router_that_needs_a_grid_is_entered_on_images_alone():
     assert {name for grid in entry("gridded.py", {}).grids for name in grid["dataset"]} == {"fashion-mnist", "cifar10"}
 
 
-def test_ranks_show_ties_and_what_couplings_are_worth():
+def test_a_board_shows_gains_ties_and_what_couplings_are_worth():
     plan = declared(name="suite", router=["none", "em", "dynamic", "vb"])
     plan.study.version = 1
-    made = seeds(0.8, 0, router="none") + seeds(0.9, router="em") + seeds(0.9001, -1) + seeds(0.7, router="vb")
+    made = seeds(0.8, 0, router="none") + seeds(0.9, router="em") + seeds(0.901, -1) + seeds(0.7, router="vb")
     (table,) = report_of(Results(made, plans=[plan])).leaderboards
     texts = [[entry.text for entry in row] for row in table.rows]
-    assert [row[:2] for row in texts] == [["=1", "dynamic"], ["=1", "em"], ["3", "none"], ["4", "vb"]]
-    assert texts[1][2:] == ["90.03 ± 0.15 (=1)", "1.00×", texts[1][4], "−40.0"]
-    assert "collapsed" not in " ".join(table.notes)
-    made[-1].metrics.commonest_prediction = 1
-    (table,) = report_of(Results(made, plans=[plan])).leaderboards
-    assert table.rows[-1][0].text == "-" and "A collapsed run counts in the mean" in " ".join(table.notes)
+    ranks = [["1", "dynamic", "2"], ["2", "em", "1"], ["3", "none", ""], ["4", "vb", ""]]
+    assert [[rank, name, level] for rank, name, _, level, *_ in texts] == ranks
+    assert texts[1][2:] == ["+10.03 [+9.65, +10.41]", "1", "90.03 ± 0.15", "1.00×", texts[1][6], "−40.0"]
 
 
 def test_rivals_that_fare_alike_share_a_sentence():

@@ -41,7 +41,7 @@ def test_no_added_run_or_study_changes_a_verdict():
     assert [(study.name, study.status) for study in (first, second, loose)] == [
         *(("ad hoc", "planned"), ("ad hoc 2", "planned"), ("exploratory", "exploratory"))
     ]
-    assert [(c.arm.label, len(c.differences)) for c in loose.comparisons] == [("dynamic", 4), ("em", 3), ("static", 3)]
+    assert [(c.arm.label, c.seeds) for c in loose.comparisons] == [("dynamic", 4), ("em", 3), ("static", 3)]
 
 
 def test_the_published_report_shows_the_declared_studies_and_each_probe_once():
@@ -60,8 +60,9 @@ def test_the_published_report_shows_the_declared_studies_and_each_probe_once():
         if (arm.router, arm.dataset) == ("attention", "fashion-mnist")
     ]
     assert len({repr(arm.accuracies) for arm in attention if arm.protocol.startswith("small (read_out=fixed),")}) == 1
-    assert [table.name for table in report.tables if table.name.startswith("probe-pgd-1000-small")] == [
-        "probe-pgd-1000-small-read-out-fixed-tuned"
+    assert [table.name for table in report.tables if table.name.startswith("probe-pgd-1000")] == [
+        "probe-pgd-1000-study-full",
+        "probe-pgd-1000-study-small",
     ]
 
 
@@ -81,7 +82,7 @@ def test_more_seeds_or_data_sets_extend_a_study_and_another_margin_makes_a_new_o
         declared(dataset="digits", **routers),
     ]
     (study,) = judge_studies(Results(four_routers()[:6], plans=plans))
-    assert [(c.arm.dataset, len(c.differences)) for c in study.comparisons] == [("mnist", 3), ("digits", 0)]
+    assert [(c.arm.dataset, c.seeds) for c in study.comparisons] == [("mnist", 3), ("digits", 0)]
     wide = judge_studies(Results(four_routers()[:6], plans=[*plans, declared(margin=5, **routers)]))
     assert [study.comparisons[0].word for study in wide] == ["better", "negligible"]
 
@@ -132,7 +133,7 @@ def test_flags_declare_a_study_that_status_the_report_and_mlflow_all_read(cli):
 def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli):
     shutil.copytree(Path(__file__).parents[1] / "records/tuned-format-2", RUNS)
     (found,) = capsbench.compare().itertuples()
-    assert (found.study, found.router, found.n) == ("exploratory", "mine@c471de", 2)  # one collapsed
+    assert (found.study, found.router, found.n) == ("exploratory", "mine@c471de", 3)
     assert found.protocol.endswith("tuned") and "missing" not in cli("status").out
     flags = "--dataset digits --preset quick --channels 8 --types 2 --batch-size 32 --recon-weight 0 --max-steps 60"
     command = ["matrix", *flags.split(), "--router", f"none,{RUNS}/mine.py", "--seeds", 3, "--tune", "--no-mlflow"]
@@ -159,7 +160,7 @@ def test_the_contrasts_of_table_1(name, gap, verdict):
     made = seeds(0.95, 0, router="none") + seeds(0.95, 0, router="none", recon_weight=0)
     made += seeds(0.94) + seeds(0.91, 0, recon_weight=0)
     outcome = claimed(made, name, router=["none", "dynamic"], recon_weight=[0.0005, 0])
-    assert outcome.differences[0] == pytest.approx(gap) and outcome.verdict == verdict
+    assert outcome.estimate.mean == pytest.approx(gap, abs=1e-3) and outcome.verdict == verdict
 
 
 def test_the_affine_claim_needs_like_familiar_accuracy():
@@ -186,7 +187,13 @@ def test_the_claim_on_attacks_takes_each_networks_strongest():
     outcome = claimed(
         made, "attacks-dynamic", dataset="fashion-mnist", router="dynamic", model=["capsnet", "cnn-matched"]
     )
-    assert outcome.differences == pytest.approx([-0.1] * 3) and outcome.verdict == "contradicted"
+    assert outcome.estimate.mean == pytest.approx(-0.1) and outcome.verdict == "contradicted"
+    for record in made[3:]:
+        record.probes[0].probe = "fgsm"
+    unlike = claimed(
+        made, "attacks-dynamic", dataset="fashion-mnist", router="dynamic", model=["capsnet", "cnn-matched"]
+    )
+    assert unlike.verdict.startswith("no verdict")
 
 
 def test_a_study_says_which_settings_each_of_its_statements_is_for():

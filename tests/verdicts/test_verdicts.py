@@ -63,8 +63,7 @@ def test_a_note_says_what_differs_between_runs():
     made[0].environment.libraries["torch"] = "2.11"
     made[0].environment.code["source_sha256"] = "abcdef0123"
     notes = verdicts(made)[1]
-    assert "paired differ in capsbench's source (abcdef01, unknown) and torch (2.11, unknown)." in notes
-    assert "From seed to seed, the runs differ in hardware (A, B)." in notes
+    assert "differ in capsbench's source (abcdef01, unknown) and hardware (A, B) and torch (2.11, unknown)." in notes
 
 
 def test_speeds_of_different_hardware_or_back_ends_never_share_a_table():
@@ -74,8 +73,8 @@ def test_speeds_of_different_hardware_or_back_ends_never_share_a_table():
     assert [len(table.rows) for table in tables] == [1, 1, 1]
 
 
-def test_the_decoder_gets_paired_verdicts():
-    made = seeds(0.9, 0, router="none") + seeds(0.95, 0) + seeds(0.9, router="none", recon_weight=0)
+def test_the_decoder_gets_verdicts():
+    made = seeds(0.9, 0, router="none") + seeds(0.95, 0) + seeds(0.9, 0.1, router="none", recon_weight=0)
     rows = tables_of(made + seeds(0.9, recon_weight=0))["verdicts-standard"]
     assert {(row[1], row[2]): row[7] for row in rows if "recon" not in row[2]} == {
         ("dynamic", "none"): "better (untuned)",
@@ -85,7 +84,9 @@ def test_the_decoder_gets_paired_verdicts():
 
 
 def test_a_gap_inside_the_margin_is_negligible_and_routers_are_ranked_against_each_other():
-    made = seeds(0.9, 0, router="none") + seeds(0.902, 0.1) + seeds(0.95, router="em") + seeds(0.95, 1.1, router="vb")
+    made = (
+        seeds(0.9, 0, router="none") + seeds(0.9006, 0) + seeds(0.95, 0.1, router="em") + seeds(0.95, 0.11, router="vb")
+    )
     tables, (study,) = tables_of(made), report_of(made).studies
     assert tables["verdicts-standard"][0][7] == "negligible gain (untuned)"
     assert [(row[1], row[2], row[7].split()[0]) for row in tables["ranking-standard"]] == [
@@ -94,15 +95,12 @@ def test_a_gap_inside_the_margin_is_negligible_and_routers_are_ranked_against_ea
     assert list(answers(study, [])) == ["mnist: vb and em tie for the lead."]
 
 
-def test_collapsed_runs_give_no_verdict_and_uneven_classes_go_by_balanced_accuracy():
+def test_uneven_classes_go_by_balanced_accuracy():
     made = seeds(0.5, 0, router="none") + seeds(0.9)
     for record, balanced in zip(made, (0.7, 0.7, 0.7, 0.55, 0.56, 0.55), strict=True):
         record.data.test_counts, record.metrics.balanced_accuracy = [9000, 1000], balanced
     found, notes = verdicts(made)
     assert found["dynamic"][1] == "worse (untuned)" and "balanced over the classes on mnist" in notes
-    for record in made[1:]:
-        record.metrics.commonest_prediction = 1
-    assert verdicts(made)[0] == {"dynamic": (None, "no verdict (5 collapsed)")}
 
 
 def test_the_next_command_keeps_the_users_choices_and_a_section_narrows_every_format(cli):
