@@ -16,6 +16,7 @@ from capsbench.cli.flags import Flag, Texts
 from capsbench.console import counted, duration, parse_duration, say, table_lines
 from capsbench.errors import UserError
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
+from capsbench.records.plans import withdraw_plans
 from capsbench.records.results import Results
 from capsbench.records.status import AWAITS_TUNING, STATES, TUNING_FAILED, RunState, survey
 from capsbench.settings.choices import OPTION, Choices, check_choice, literal
@@ -85,6 +86,9 @@ SHARD = Flag("shard", str, "Run only part I of N, counted from 1.", parse=_shard
 def matrix(
     study: StudyName = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is done and what is left.")] = False,
+    withdraw: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take a declaration back. Its runs stay.")
+    ] = None,
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
     **keywords: Any,
 ) -> None:
@@ -93,6 +97,14 @@ def matrix(
     By default the study `main`. Each setting's flag takes a comma-separated list, which replaces the
     study's axis. The same command again skips finished runs and resumes interrupted ones.
     """
+    if withdraw:
+        if study or dry_run or keywords:
+            raise UserError(
+                "--withdraw takes a study's name as the report shows it, and no other flag but --results-dir."
+            )
+        withdraw_plans(withdraw, results_dir)
+        say(f"Withdrew {withdraw}. Its runs stay, and its declaration is now in {results_dir / 'plans/withdrawn'}.")
+        return flags.name_next(results_dir, "status")
     cluster = {field.name: keywords.pop(field.name) for field in fields(Cluster) if field.name in keywords}
     if "slurm" in keywords:
         keywords["slurm"] = Cluster(**cluster)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from capsbench.errors import unknown
 from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.folders import read_documents, read_runs
 from capsbench.records.identity import RunIndex
@@ -20,7 +21,7 @@ from capsbench.settings.study import Study
 from capsbench.training.progress import Stored
 
 ABSENT = "absent:"  # starts the data hash of a row whose data set could not be had
-NOT_DECLARED: dict[str, Any] = {"declared": True, "rows": {"__all__": {"trial_ids", "run_ids"}}}
+ADDED_LATER: dict[str, Any] = {"repeated": True, "rows": {"__all__": {"trial_ids", "run_ids"}}}
 
 
 class Row(Stored):
@@ -63,6 +64,7 @@ class Row(Stored):
 class Plan(Document):
     study: Study | None = None
     declared: datetime = datetime.min.replace(tzinfo=UTC)
+    repeated: datetime | None = None  # when the same was last declared
     rows: list[Row]
 
     @property
@@ -97,8 +99,8 @@ class Plan(Document):
         }
         return digest([self.name, self.study and self.study.model_dump(exclude={"question"}), sorted(arms)])
 
-    def as_json(self) -> str:
-        stored = self.model_dump(mode="json", exclude_defaults=True)
+    def as_json(self, as_declared: bool = False) -> str:
+        stored = self.model_dump(mode="json", exclude_defaults=True, exclude=ADDED_LATER if as_declared else None)
         return json.dumps({"format_version": self.format_version} | stored)
 
 
@@ -128,10 +130,11 @@ def planned_runs(rows: Iterable[Row], index: RunIndex) -> PlannedRuns:
 def merged(plans: Sequence[Plan]) -> dict[str, Plan]:
     """One plan for each design, oldest first. A later study that took an earlier one's name gets a number."""
     had = {row.settings.dataset for plan in plans for row in plan.rows if not row.settings.data_hash.startswith(ABSENT)}
+    latest = {plan.design: plan for plan in sorted(plans, key=lambda plan: plan.repeated or plan.declared)}
     studies: dict[str, Plan] = {}
     for plan in sorted(plans, key=lambda plan: plan.declared):
         whole = studies.setdefault(plan.design, plan.model_copy(update={"rows": []}))
-        whole.study = plan.study
+        whole.study = latest[plan.design].study
         rows = (row for row in plan.rows if row.settings.data_hash not in {ABSENT + name for name in had})
         whole.rows += [row.model_copy(update={"declared": plan.declared}) for row in rows]
     given, taken = {plan.name for plan in studies.values()}, set[str]()
@@ -145,11 +148,25 @@ def merged(plans: Sequence[Plan]) -> dict[str, Plan]:
 
 def save_plan(plan: Plan, results_dir: Path) -> None:
     """With the ids that the folder's runs give it so far. The first declaration's date stands."""
-    stated = plan.model_dump(mode="json", exclude_defaults=True, exclude=NOT_DECLARED)
+    stated = plan.model_dump(mode="json", exclude_defaults=True, exclude=ADDED_LATER | {"declared": True})
     path = results_dir / "plans" / f"{digest(stated)[:12]}.json"
-    first, *_ = *read_documents(Plan, [path])[0], plan
+    for first in read_documents(Plan, [path])[0]:
+        last = max(plan.repeated or plan.declared, first.repeated or first.declared)
+        plan = first.model_copy(update={"repeated": last if last > first.declared else None})
     make_writable_folder(path.parent)
-    write_atomically(path, first.with_ids(RunIndex(read_runs(results_dir)[0].values())).as_json().encode() + b"\n")
+    write_atomically(path, plan.with_ids(RunIndex(read_runs(results_dir)[0].values())).as_json().encode() + b"\n")
+
+
+def withdraw_plans(name: str, results_dir: Path) -> list[Plan]:
+    """Sets aside the declarations of the study that the report calls so, and returns them. Its runs stay."""
+    stored = {path: own for path in results_dir.glob("plans/*.json") for own in read_documents(Plan, [path])[0]}
+    names = {design: plan.name for design, plan in merged(list(stored.values())).items()}
+    if not (own := {path: plan for path, plan in stored.items() if names[plan.design] == name}):
+        raise unknown("study", name, filter(None, set(names.values())))
+    make_writable_folder(aside := results_dir / "plans/withdrawn")
+    for path in own:
+        path.replace(aside / path.name)
+    return list(own.values())
 
 
 def read_plans(results_dir: Path) -> tuple[list[Plan], list[str]]:

@@ -59,7 +59,7 @@ def record_in(tags: Mapping[str, str], origin: str) -> Record:
 
 def plan_tags(plan: Plan) -> dict[str, str]:
     """For the experiment, so that a report from MLflow has the same studies as one from the folder."""
-    return _in_parts(f"{PLAN}-{digest(text := plan.as_json())[:12]}", text)
+    return _in_parts(f"{PLAN}-{digest(text := plan.as_json(as_declared=True))[:12]}", text)
 
 
 def plans_in(tags: Mapping[str, str], origin: str) -> list[Plan]:

@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from capsbench.records.plans import save_plan
 from capsbench.records.results import Results
 from capsbench.report.answers import answer, answers, supported
 from capsbench.report.formats import to_latex
 from capsbench.verdicts.boards import boards
 from capsbench.verdicts.studies import judge_studies
 
-from helpers import declared, fake_record, report_of, seeds
+from helpers import RUNS, declared, fake_record, report_of, seeds, store
 
 ROUTERS = ["none", "dynamic", "em"]
 MERIT = {"worse": -2, "negligible": 0, "undecided": 0, "equivalent": 0, "better": 2}
@@ -135,3 +136,14 @@ def test_a_table_is_named_by_its_study_whatever_else_is_shown():
     found = accuracy_tables()
     assert len(set(found.values())) == len(names) and all(name.isascii() for name in found.values())
     assert accuracy_tables(studies=["a"]) == {"a": found["a"]} == {"a": "accuracy-study-a"}
+
+
+def test_a_declaration_can_be_reworded_back_and_withdrawn(cli):
+    store(seeds(0.8, router="none") + seeds(0.9))
+    for question in ("First?", "Second?", "First?"):
+        save_plan(declared(name="mine", router=ROUTERS[:2], seeds=300, question=question), RUNS)
+    assert "First?" in (out := cli("status").out) and "594 missing" in out
+    assert "Choose from: mine" in cli("matrix", "--withdraw", "other", code=1).err
+    cli("matrix", "--withdraw", "mine")
+    save_plan(declared(name="mine", router=ROUTERS[:2]), RUNS)
+    assert "6 cells: 6 done" in cli("status").out and len(list(RUNS.glob("plans/withdrawn/*.json"))) == 2
