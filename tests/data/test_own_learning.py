@@ -22,9 +22,10 @@ from capsbench.runs.resolve import resolve
 from capsbench.settings.presets import departures
 from capsbench.training.loop import Training
 from capsbench.training.progress import Progress
-from capsbench.verdicts.statistics import judge
+from capsbench.verdicts.contrasts import contrast_of
+from capsbench.verdicts.statistics import Estimate, judge
 
-from helpers import CPU, ROUTERS, load, noise, records, tiny, train, training
+from helpers import CPU, ROUTERS, fake_record, load, noise, records, report_of, tiny, train, training
 
 HERE = {"preset": "quick", "device": "cpu", "mlflow": False}
 
@@ -154,6 +155,7 @@ def test_a_study_of_folds_runs_each_and_says_how_it_was_judged(cli):
 def test_the_test_allows_for_folds_sharing_data():
     """Two learners of equal merit, each a nearest mean on features of its own, on 300 data sets."""
     random, folds, false = np.random.default_rng(0), 5, {"plain": 0, "corrected": 0}
+    arms = report_of([fake_record(folds=folds)]).studies[0].arms
     for _ in range(300):
         labels = np.arange(60) % 2 * 2 - 1
         features, differences = random.normal(0.2 * labels[:, None], size=(2, 60, 5)), []
@@ -161,8 +163,8 @@ def test_the_test_allows_for_folds_sharing_data():
             trained = np.delete(features * labels[:, None], test, axis=1).mean(1, keepdims=True)
             differences.append(np.diff(((features[:, test] * trained).sum(2) * labels[test] > 0).mean(1)).item())
         with warnings.catch_warnings(action="ignore"):
-            for name, own in (("plain", [None]), ("corrected", [folds])):
-                false[name] += judge([differences], 1 / 12, 0.005, own)[0].is_real
+            false["plain"] += judge([Estimate.of(differences, 1 / 12)], 0.005)[0].is_real
+            false["corrected"] += judge([contrast_of([dict(enumerate(differences))], [1], arms, 12)], 0.005)[0].is_real
     assert false["corrected"] <= 0.06 * 300 < false["plain"] / 3
 
 

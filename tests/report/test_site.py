@@ -64,9 +64,9 @@ def test_captions_promise_only_what_is_drawn_and_no_ticks_collide(report):
             for axes in figure.axes:
                 boxes = [label.get_window_extent() for label in axes.get_xticklabels() if not label.get_rotation()]
                 assert all(box.count_overlaps(boxes) <= 1 for box in boxes), name
-    captions = {name: caption for name, caption, _ in drawn}
-    assert "One attack may fail" in captions["probe-vote-attack-1000-standard"]
-    assert "95% interval" in captions["differences-standard"] and "one run each" in drawn[-1].caption
+    captions = {name.partition("-study-")[0]: caption for name, caption, _ in reversed(drawn)}
+    assert "One attack may fail" in captions["probe-vote-attack-1000"]
+    assert "95% interval" in captions["differences"] and "one run each" in drawn[-1].caption
 
 
 def test_a_figure_of_differences_names_a_control_only_if_all_share_it(report):

@@ -152,8 +152,8 @@ def test_routers_meet_at_their_own_rates_and_tuning_runs_enter_no_verdict():
     for row in plans[0].rows:
         row.trials, row.alternatives = 0, []
     untuned = tables_of(Results(made + [fake_record(0.7, router="em", seed=seed) for seed in range(3)], plans=plans))
-    assert untuned["verdicts-standard-tuned"] == found["verdicts-standard-tuned"]
-    assert untuned["verdicts-standard"][0][7] == "worse (untuned)"
+    assert untuned["verdicts-study-ad_hoc"] == found["verdicts-standard-tuned"]
+    assert untuned["verdicts-study-ad_hoc_2"][0][7] == "worse (untuned)"
 
 
 def test_a_rate_that_was_chosen_across_folds_is_named_in_the_verdict():

@@ -85,5 +85,5 @@ def test_the_report_says_when_couplings_were_not_measured(seen, version, shown):
     record.settings = record.settings.model_copy(update={"router_source": "votes.weighted(c)"})
     record.evidence.couplings_seen, record.format_version = seen, version
     record = parse(Record, record.model_dump_json(), "a test")
-    (table,) = (table for table in report_of([record]).tables if table.name == "routing")
+    (table,) = (table for table in report_of([record]).tables if table.name == "routing-standard")
     assert table.rows[0][2].text == shown
