@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+LEVEL_WEIGHT = 1e-3
+
 
 class Loss:
     """The base class of classification losses. A subclass writes `__call__(self, presence, labels)`.
@@ -45,8 +47,13 @@ def cross_entropy(presence: Tensor, labels: Tensor) -> Tensor:
 
 
 def softmax_loss(presence: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy of the softmax of the presences' logits."""
-    return -logit(presence).log_softmax(1).gather(1, _indices(presence, labels)).sum(1).mean()
+    """Cross-entropy of the softmax of the presences' logits.
+
+    A softmax leaves their common level free, and Adam would drift it until presence saturates. A slight term holds it.
+    """
+    logits = logit(presence)
+    true = logits.log_softmax(1).gather(1, _indices(presence, labels)).sum(1)
+    return (LEVEL_WEIGHT * logits.logsumexp(1).square() - true).mean()
 
 
 def logit(presence: Tensor) -> Tensor:

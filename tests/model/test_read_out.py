@@ -71,6 +71,12 @@ def test_one_presence_for_all_gives_finite_gradients(value):
     assert presence.grad.isfinite().all() and presence.grad.any()
 
 
+def test_the_softmax_loss_leaves_presence_short_of_saturation():
+    run = trained(loss="softmax", lr=0.03, max_steps=300)
+    top = run.evaluator.score(run.splits.test).presence.amax(1)
+    assert 0.1 < top.median() < 0.9
+
+
 def test_capsules_that_are_short_before_it_are_not_called_dead():
     runs = (train(router="none", max_steps=60, lr=1e-6, read_out=read_out) for read_out in ("fixed", "learned"))
     assert [run.evidence.layers[0].dead for run in runs] == [1, 0]
