@@ -177,7 +177,7 @@ def test_routers_with_shared_weights_and_a_zero_logit_give_what_stored_votes_giv
 
 @pytest.mark.filterwarnings("ignore")  # tracing warns of every size that it reads
 def test_a_network_without_passes_still_takes_second_derivatives_torch_func_and_tracing():
-    network, images = training(router="none").network, torch.rand(2, 1, 24, 24)
+    network, images = training(router="none").network.eval(), torch.rand(2, 1, 24, 24)
 
     def score(x):
         return network.decoder(network(x).pose, torch.zeros(len(x), 1)).square().sum()
