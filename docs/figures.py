@@ -145,9 +145,9 @@ def full_accuracy() -> str:
 
 @figure
 def leaderboard() -> str:
-    tables = {kind: table_of("leaderboard", kind) for kind in ("leaderboard-single-images", "leaderboard-scenes")}
-    boards = (f"**{table.heading}**\n\n{report_table('leaderboard', kind)}" for kind, table in tables.items())
-    return "\n\n".join([*boards, *dict.fromkeys(note for table in tables.values() for note in table.notes)])
+    shown = [("leaderboard 2", "leaderboard-scenes"), ("leaderboard", "leaderboard-single-images")]
+    parts = ([f"**{table_of(*own).heading}**", report_table(*own), *table_of(*own).notes] for own in shown)
+    return "\n\n".join(text for part in parts for text in part)
 
 
 @figure
