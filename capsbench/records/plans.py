@@ -130,11 +130,12 @@ def planned_runs(rows: Iterable[Row], index: RunIndex) -> PlannedRuns:
 def merged(plans: Sequence[Plan]) -> dict[str, Plan]:
     """One plan for each design, oldest first. A later study that took an earlier one's name gets a number."""
     had = {row.settings.dataset for plan in plans for row in plan.rows if not row.settings.data_hash.startswith(ABSENT)}
-    latest = {plan.design: plan for plan in sorted(plans, key=lambda plan: plan.repeated or plan.declared)}
+    designed = [(plan.design, plan) for plan in plans]
+    latest = dict(sorted(designed, key=lambda own: own[1].repeated or own[1].declared))
     studies: dict[str, Plan] = {}
-    for plan in sorted(plans, key=lambda plan: plan.declared):
-        whole = studies.setdefault(plan.design, plan.model_copy(update={"rows": []}))
-        whole.study = latest[plan.design].study
+    for design, plan in sorted(designed, key=lambda own: own[1].declared):
+        whole = studies.setdefault(design, plan.model_copy(update={"rows": []}))
+        whole.study = latest[design].study
         rows = (row for row in plan.rows if row.settings.data_hash not in {ABSENT + name for name in had})
         whole.rows += [row.model_copy(update={"declared": plan.declared}) for row in rows]
     given, taken = {plan.name for plan in studies.values()}, set[str]()
@@ -157,16 +158,15 @@ def save_plan(plan: Plan, results_dir: Path) -> None:
     write_atomically(path, plan.with_ids(RunIndex(read_runs(results_dir)[0].values())).as_json().encode() + b"\n")
 
 
-def withdraw_plans(name: str, results_dir: Path) -> list[Plan]:
-    """Sets aside the declarations of the study that the report calls so, and returns them. Its runs stay."""
+def withdraw_plans(name: str, results_dir: Path) -> None:
+    """Sets aside the declarations of the study that the report calls so. Its runs stay."""
     stored = {path: own for path in results_dir.glob("plans/*.json") for own in read_documents(Plan, [path])[0]}
     names = {design: plan.name for design, plan in merged(list(stored.values())).items()}
-    if not (own := {path: plan for path, plan in stored.items() if names[plan.design] == name}):
+    if not (own := [path for path, plan in stored.items() if names[plan.design] == name]):
         raise unknown("study", name, filter(None, set(names.values())))
     make_writable_folder(aside := results_dir / "plans/withdrawn")
     for path in own:
         path.replace(aside / path.name)
-    return list(own.values())
 
 
 def read_plans(results_dir: Path) -> tuple[list[Plan], list[str]]:

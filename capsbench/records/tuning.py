@@ -53,6 +53,9 @@ class Trial(NamedTuple):
             settings = alternative.applied(settings)
         return settings.model_copy(update={"lr": self.rate})
 
+    def run(self, settings: Settings) -> Settings:
+        return self.applied(settings).model_copy(update={"seed": TUNING_SEED})
+
     def merit(self) -> tuple[float, ...]:
         """Ties go to the plainer and the middle. If all fail, the lowest rate leads."""
         if (score := validation_score(self.record)) is None:
@@ -78,7 +81,7 @@ class Search:
         return self.chosen is not None and self.chosen.rung in (min(rungs), max(rungs))
 
     def runs(self) -> list[Settings]:
-        return [trial.applied(self.settings).model_copy(update={"seed": TUNING_SEED}) for trial in self.trials]
+        return [trial.run(self.settings) for trial in self.trials]
 
 
 def search(settings: Settings, index: RunIndex, budget: int = 0, alternatives: Sequence[Alternative] = ()) -> Search:
@@ -88,7 +91,7 @@ def search(settings: Settings, index: RunIndex, budget: int = 0, alternatives: S
     def trial(rung: float, taken: tuple[Alternative, ...] = ()) -> Trial:
         rate = middle * RATIO**rung
         new = Trial(rung, float(f"{rate:.2g}") if rung % 1 else rate, taken)
-        record = index.find(new.applied(settings).model_copy(update={"seed": TUNING_SEED}))
+        record = index.find(new.run(settings))
         return new._replace(record=record) if record and record.is_final else new
 
     trials = [trial(rung) for rung in (-1, 0, 1)]

@@ -27,7 +27,6 @@ NO_VERDICTS = "No verdicts yet: they need two routers on one data set, with 3 se
 @dataclass
 class Report:
     studies: list[JudgedStudy]
-    findings: list[str]
     tables: list[Table]
     problems: list[str]  # records that were left out, and why
     methods_by_study: dict[JudgedStudy, list[str]] = field(default_factory=dict)
@@ -35,6 +34,12 @@ class Report:
     tuning: dict[str, list[Arm]] = field(default_factory=dict)  # each rate that was tried, by protocol
     answers: list[Answer] = field(default_factory=list)  # of the studies that were declared
     folders: Mapping[str, RunFolder] = field(default_factory=dict)
+    has_findings: bool = True
+
+    @property
+    def findings(self) -> list[str]:
+        lines = (f"{study.title}. {line}" for study in self.studies for line in findings(study, self.benches))
+        return (list(lines) or [NO_VERDICTS]) if self.has_findings else []
 
     @property
     def methods(self) -> list[str]:
@@ -53,7 +58,7 @@ class Report:
     def only(self, sections: Collection[str]) -> "Report":
         return replace(
             self,
-            findings=self.findings if "verdicts" in sections else [],
+            has_findings=self.has_findings and "verdicts" in sections,
             tables=[table for table in self.tables if table.section in sections],
             answers=self.answers if "verdicts" in sections else [],
             methods_by_study=self.methods_by_study if METHODS in sections else {},
@@ -85,7 +90,6 @@ def build_report(
 
     return Report(
         list(studies),
-        [f"{study.title}. {line}" for study in studies for line in findings(study, results.benches)] or [NO_VERDICTS],
         sorted(tables, key=lambda table: table.section != "leaderboard"),
         results.problems,
         {study: methods(study) for study in studies},

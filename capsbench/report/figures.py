@@ -10,7 +10,6 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capsbench.probes.results import AMONG
-from capsbench.records.frame import measures
 from capsbench.records.schema import Record
 from capsbench.records.tuning import validation_score
 from capsbench.report import drawing
@@ -159,7 +158,8 @@ def _with_step_times(chart: Chart, arms: Sequence[Arm]) -> Chart:
         return [(place, 1000 * record.train_seconds / record.step) for record in timed]
 
     caption = f"Test accuracy, and the time of a training step on {name}, against the number of children"
-    warning = "Runs shared that device, so the times are rough." * any(not measures(run)["alone"] for run in runs)
+    is_shared = any(run.environment and run.environment.hardware.shared for run in runs)
+    warning = "Runs shared that device, so the times are rough." if is_shared else ""
     return chart._replace(caption=caption, below=times, y_below=STEP_TIME, warning=warning)
 
 

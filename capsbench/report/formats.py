@@ -33,7 +33,7 @@ def to_markdown(report: Report) -> str:
         own = [text for table in others if table.study is study for text in section(table, "###")]
         if paragraphs := report.methods_by_study.get(study):
             own += ["", "### Methods", *(text for paragraph in paragraphs for text in ("", escape(paragraph)))]
-        verdicts = [f"- {escape(text)}" for text in findings(study, report.benches) if report.findings]
+        verdicts = [f"- {escape(text)}" for text in findings(study, report.benches) if report.has_findings]
         lines += ["", f"## {escape(study.title)}", *(["", *verdicts] if verdicts else []), *own] if own else []
     return "\n".join(lines + [text for table in others if not table.study for text in section(table, "##")]) + "\n"
 

@@ -9,7 +9,7 @@ from capsbench.report.table import BLANK, Entry, Table, in_points, signed
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import group
 from capsbench.verdicts.comparisons import AFTERWARDS, EXTENDED, PERHAPS_NEGLIGIBLE, RATE_SENSITIVE, Comparison
-from capsbench.verdicts.contrasts import are_paired
+from capsbench.verdicts.contrasts import are_paired, counts_test_set
 from capsbench.verdicts.statistics import MOST_SEEDS
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -65,15 +65,13 @@ def probe_verdict_table(comparisons: Sequence[Comparison], margin: str, name: st
 def rule_note(comparisons: Sequence[Comparison]) -> str:
     """Which tests gave these their verdicts."""
     notes = dict.fromkeys(
-        (FOLDS_NOTE if c.arm.settings.folds else WORLDS_NOTE) if are_paired(c[:2]) else WELCH_NOTES[_counts_test_set(c)]
+        (FOLDS_NOTE if c.arm.settings.folds else WORLDS_NOTE)
+        if are_paired(c[:2])
+        else WELCH_NOTES[counts_test_set(c[:2])]
         for c in comparisons
         if c.seeds
     )
     return " ".join([*notes, "Every run counts: a collapsed one as it scored, and a diverged one as chance."])
-
-
-def _counts_test_set(comparison: Comparison) -> bool:
-    return not are_paired(comparison[:2]) and all(len(arm.rights) > 1 for arm in comparison[:2])
 
 
 def seeds_to_decide(comparison: Comparison) -> str | None:
@@ -96,7 +94,7 @@ def _power(comparison: Comparison) -> list[Entry]:
     if not (verdict := comparison.verdict):
         return [Entry(BLANK)] * 3
     noise = 100 * 1.96 * comparison.estimate.lasting**0.5
-    of_test_set = Entry(f"±{noise:.2f}", noise) if _counts_test_set(comparison) else Entry(BLANK)
+    of_test_set = Entry(f"±{noise:.2f}", noise) if counts_test_set(comparison[:2]) else Entry(BLANK)
     needed = Entry(seeds_to_decide(comparison) or BLANK, verdict.seeds_to_decide)
     return [needed, Entry(f"{100 * verdict.detectable:.2f}", 100 * verdict.detectable), of_test_set]
 

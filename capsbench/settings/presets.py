@@ -60,7 +60,7 @@ _NOT_PROTOCOL = {"router", "dataset", "preset", "seed"}
 def preset_values(preset: str, dataset: Extension | None, input: str = "images") -> dict[str, Any]:
     """A data set has defaults of its own, and may depart from a preset."""
     is_own = not dataset or bool(dataset.path) or dataset.name not in builtin("dataset")
-    defaults = _OWN_DATA[input] if is_own and preset in _CAPSULE_STEPS else {}
+    defaults = _OWN_DATA[input] if is_own and preset in FAIR_PRESETS else {}
     defaults = defaults | (dataset.declared("defaults", {}) if dataset else {})
     departing = dataset.declared("presets", {}) if dataset else {}
     if input == "images":

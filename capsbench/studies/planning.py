@@ -72,16 +72,19 @@ def plan_study(study: Study, bf16: bool) -> Plan:
 def _tuned(row: Row, choices: Choices, trials: int, bf16: bool) -> list[Row]:
     """Each fold has a search of its own, since one fold's validation images are another's test images."""
     searched = resolve_leniently(choices, bf16)[0]
-    row.tuned_on, row.trials, row.alternatives = searched, trials, _alternatives(choices, bf16) if trials else []
+    row.tuned_on, row.trials, row.alternatives = (
+        searched,
+        trials,
+        _alternatives(searched, choices, bf16) if trials else [],
+    )
     if not searched.folds:
         return [row]
     folds = {seed: searched.model_copy(update={"fold": seed}) for seed in row.seeds}
     return [row.model_copy(update={"seeds": [seed], "tuned_on": own}) for seed, own in folds.items()]
 
 
-def _alternatives(choices: Choices, bf16: bool) -> list[Alternative]:
+def _alternatives(start: Settings, choices: Choices, bf16: bool) -> list[Alternative]:
     """The router's own, and then the loss that all may try. What the user or a paper's preset chose is not tuned."""
-    start = resolve_leniently(choices, bf16)[0]
     if start.preset not in FAIR_PRESETS:
         return []
     tunable = router_class(start.extension("router")).tunable if start.has_router else {}

@@ -10,11 +10,11 @@ Scores = Mapping[int, float]  # by seed
 
 def contrast(arms: Sequence[Arm], weights: Sequence[float]) -> Estimate:
     """Of the verdicts' measure, on the arms' one data set."""
-    images, rights = min(arm.test_images for arm in arms), [arm.rights for arm in arms]
+    images = min(arm.test_images for arm in arms)
     found = contrast_of([arm.scores for arm in arms], weights, arms, images)
-    if are_paired(arms) or len({right.shape[1] for right in rights}) > 1 or min(map(len, rights)) < 2:
-        return found  # either each seed has its own test set, or the runs did not keep which images they got right
-    return found._replace(lasting=image_variance(rights, weights) / images)
+    if not counts_test_set(arms):
+        return found
+    return found._replace(lasting=image_variance([arm.rights for arm in arms], weights) / images)
 
 
 def contrast_of(scores: Sequence[Scores], weights: Sequence[float], arms: Sequence[Arm], images: int) -> Estimate:
@@ -28,6 +28,12 @@ def contrast_of(scores: Sequence[Scores], weights: Sequence[float], arms: Sequen
     folds = arms[0].settings.folds
     # Folds share training images, so the variance of their mean gains a term (Nadeau and Bengio 2003).
     return found._replace(variances=(found.variances[0] * (1 + len(seeds) / (folds - 1)),)) if folds else found
+
+
+def counts_test_set(arms: Sequence[Arm]) -> bool:
+    """Not if each seed has its own, nor if the runs did not keep which of the same images they got right."""
+    runs, images = zip(*(arm.rights.shape for arm in arms), strict=True)
+    return not are_paired(arms) and min(runs) > 1 and len(set(images)) == 1
 
 
 def are_paired(arms: Sequence[Arm]) -> bool:
