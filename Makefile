@@ -10,7 +10,7 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard capsbench/kernels/c/*.[ch
 	touch $@
 
 demo: $(VENV)/.installed
-	$(BIN)/capsbench matrix --name demo --question "Does routing help to assign parts to wholes?" --dataset parts --seeds 3
+	$(BIN)/capsbench matrix demo
 	$(BIN)/capsbench report --study demo
 
 test: $(VENV)/.installed

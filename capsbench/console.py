@@ -48,19 +48,26 @@ def command_lines(command: str, indent: str = "") -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def table_lines(columns: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> list[str]:
-    """Columns that do not fit go on in another block, beside the first `labels`, which name the rows."""
+def column_blocks(
+    columns: Sequence[str], rows: Sequence[Sequence[str]], labels: int, room: int
+) -> list[dict[int, int]]:
+    """Each column's width, by its number. Those that do not fit go on in another block, beside the first `labels`."""
     widths = [
         max([*map(cell_len, " ".join((name, *texts)).split()), min(WIDEST_COLUMN, max(map(cell_len, texts)))])
         for name, *texts in zip(columns, *rows, strict=True)
     ]
-    blocks: list[list[int]] = []
+    blocks: list[dict[int, int]] = []
     for column in range(min(labels, len(columns) - 1), len(columns)):
-        if not blocks or sum(widths[n] + GAP for n in blocks[-1]) + widths[column] > stdout.width:
-            blocks.append(list(range(min(labels, column))))
-        blocks[-1].append(column)
+        if not blocks or sum(width + GAP for width in blocks[-1].values()) + widths[column] > room:
+            blocks.append(dict(enumerate(widths[: min(labels, column)])))
+        blocks[-1][column] = widths[column]
+    return blocks
+
+
+def table_lines(columns: Sequence[str], rows: Sequence[Sequence[str]], labels: int) -> list[str]:
+    """The first `labels` columns name the rows."""
     lines = []
-    for block in blocks:
+    for block in column_blocks(columns, rows, labels, stdout.width):
         heads = [Column(columns[n], overflow="fold") for n in block]
         table = Table(*heads, box=None, padding=(0, GAP, 0, 0), pad_edge=False, show_header=any(columns))
         for row in rows:

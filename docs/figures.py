@@ -152,9 +152,8 @@ def leaderboard() -> str:
 
 @figure
 def conclusions() -> str:
-    columns = "Conclusion", "Authors' gap", "Ours", "Verdict"
-    rows = (row for row in report_rows("", "conclusions") if row["Study"] == "full")
-    return markdown(columns, (map(row.get, columns) for row in rows))
+    columns = "Conclusion", "Authors' gap", "Ours", "Verdict", "In other studies"
+    return markdown(columns, (map(row.get, columns) for row in report_rows("", "conclusions")))
 
 
 @figure

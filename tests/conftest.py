@@ -25,6 +25,7 @@ QUICK_TIMING = {
     "training.evaluation.TIMING_SECONDS": 0.001,
     "training.measuring.MATMUL_SIDES": (256, 8192),
     "bench.measure.COPIED_NUMBERS": 2**20,
+    "training.contention.OTHERS_SHARE": 100,  # tests run side by side
     "bench.timing.SAMPLE_SECONDS": 0.001,
 }
 

@@ -159,7 +159,7 @@ def tables_of(made, **view):
     }
 
 
-def declared(seeds=3, tune=None, **keywords):
+def declared(seeds=3, tune=False, **keywords):
     """The plan that `sweep` would store for these keywords, on the data of `fake_record`."""
     statement = {key: keywords.pop(key) for key in STATEMENT if key in keywords}
     axes = as_grid({"dataset": "mnist"} | keywords, RUNS)

@@ -47,9 +47,10 @@ def follow_the_readme():
     lines = [line.partition("#")[0] for language, code in blocks if language == "bash" for line in code.splitlines()]
     for line in (line for line in lines if line.startswith("capsbench") and line.split()[1] != "ui"):
         shorter = " --max-steps 8 --test-limit 50 --no-mlflow" if line.split()[1] in ("run", "matrix") else ""
+        shorter += " --no-tune" if line.split()[1] == "matrix" else ""
         run("bash", "-c", line.replace("cifar10", "digits") + shorter, env=environment)
     (code,) = (code for language, code in blocks if language == "python")
-    run("venv/bin/python", "-c", code.replace("seeds=3", "seeds=3, max_steps=4, mlflow=False"))
+    run("venv/bin/python", "-c", code.replace("seeds=3", "seeds=3, max_steps=4, tune=False, mlflow=False"))
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git", "no compiler"])
@@ -77,7 +78,10 @@ def test_an_installed_copy_runs_also_when_a_checkout_shadows_it(origin, python):
         assert "parts" in both and "fashion-mnist" in both
         assert {(r.environment.code["version"], *r.execution.kernels) for r in records()} == {(__version__, FASTEST)}
     elif origin == "no compiler":
-        for command in (["run", *tiny()], ["matrix", *tiny(router="none,em"), "--seeds", "1", "--jobs", "2"]):
+        for command in (
+            ["run", *tiny()],
+            ["matrix", *tiny(router="none,em", tune=False), "--seeds", "1", "--jobs", "2"],
+        ):
             done = subprocess.run(["venv/bin/capsbench", *command, "--no-mlflow"], capture_output=True, text=True)
             assert done.returncode == 0 and done.stderr.count("kernels are not built") == 1, done.stderr
         assert [record.execution.kernels for record in records()] == [["torch"]] * 3

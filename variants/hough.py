@@ -20,6 +20,7 @@ class Hough(Router):
     class Options(Router.Options):
         weight_std: PositiveFloat = 0.6  # votes must start apart, or all coincide
 
+    is_control = True
     tunable = {"weight_std": [0.3, 1.2]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

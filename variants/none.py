@@ -10,6 +10,7 @@ class NoRouting(Router):
     class Options(Router.Options):
         class_bias: bool = False  # a learned bias before the squash, as in Sabour et al.'s code
 
+    is_control = True
     tunable = {"weight_std": [0.1, 0.3]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

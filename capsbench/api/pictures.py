@@ -26,6 +26,7 @@ from capsbench.training.evaluation import Evaluator, Scores, is_right
 
 SCORED_IMAGES = 10_000
 MOST_OWN_IMAGES = 50
+EXPLORER = "explorer.html"
 
 
 def inspect(
@@ -82,7 +83,7 @@ def inspect(
 def explore(
     runs: Sequence[str | Path] = (),
     results_dir: str | Path = DEFAULT_RESULTS_DIR,
-    out: str | Path = "explorer.html",
+    out: str | Path = EXPLORER,
     *,
     images: Sequence[str | Path] = (),
     data_dir: str | Path | None = None,
@@ -93,7 +94,7 @@ def explore(
 
     Couplings that a run lacks are worked out from its weights, and stored. `images` take the test images' place.
     """
-    results_dir, out = Path(results_dir), Path(out)
+    results_dir, out = Path(results_dir), Path(out, EXPLORER) if Path(out).is_dir() else Path(out)
     if len(images) > MOST_OWN_IMAGES:
         raise UserError(f"The explorer takes at most {MOST_OWN_IMAGES} images, not {len(images):,}.")
 

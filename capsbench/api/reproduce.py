@@ -48,7 +48,7 @@ def reproduce(
     trust_source: bool = False,
 ) -> Reproduction:
     """Train a record again from its own settings, and compare. The record is left as it is."""
-    original = find_run(run, Path(results_dir))[1]
+    original = find_run(run, Path(results_dir), or_published=True)[1]
     settings = with_present_code(own_settings(original, trust_source, dataset))
     if not original.is_final or original.environment is None:
         raise UserError(f"The run {original.run_id} has not finished, so there is nothing to compare with.")

@@ -26,12 +26,12 @@ Folders = str | Path | Sequence[str | Path] | None
 def load_results(
     results_dir: Folders = None, *, tuning: bool = False, published: bool = False, from_mlflow: str | None = None
 ) -> "DataFrame":
-    """A row for each run: its id, metrics and settings. Accuracies are fractions.
+    """A row for each run: its id, studies, metrics, settings, times and curves. Accuracies are fractions.
 
     The runs that only chose a learning rate are left out, unless `tuning`.
     """
-    records = gather_results(results_dir, published, from_mlflow).index.records
-    return runs_frame([record for record in records if tuning or not record.settings.is_tuning])
+    (results := gather_results(results_dir, published, from_mlflow)).name_studies()
+    return runs_frame([record for record in results.index.records if tuning or not record.settings.is_tuning])
 
 
 def compare(

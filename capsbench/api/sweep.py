@@ -8,8 +8,8 @@ from capsbench.api.keywords import as_choices, as_grid, split_runtime
 from capsbench.api.view import reference_to
 from capsbench.console import counted, quietly
 from capsbench.errors import UserError
-from capsbench.records.folders import read_runs
 from capsbench.records.frame import runs_frame
+from capsbench.records.results import read_results
 from capsbench.records.status import RunState
 from capsbench.settings.resources import Cluster, Resources, stop_after
 from capsbench.settings.study import Study, declare
@@ -37,7 +37,8 @@ def sweep(
     if outcome.failure:
         raise UserError(outcome.failure)
     wanted = {own.settings.run_id for own in outcome.states if not own.settings.is_tuning}
-    return runs_frame(record for record in read_runs(asked.runtime.results_dir)[0].values() if record.run_id in wanted)
+    (results := read_results(asked.runtime.results_dir)).name_studies()
+    return runs_frame(record for record in results.records if record.run_id in wanted)
 
 
 class Outcome(NamedTuple):

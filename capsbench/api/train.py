@@ -15,8 +15,11 @@ from capsbench.runs.run import Busy, run
 from capsbench.runs.runtime import Runtime
 from capsbench.settings.definition import Settings
 from capsbench.settings.presets import SMALL_PRESETS
+from capsbench.settings.resources import Resources
+from capsbench.settings.study import MARGIN, Study
 from capsbench.settings.wording import title
 from capsbench.stop import Stop, Stopped
+from capsbench.studies.running import Preview, preview
 from capsbench.tracking.mirror import Mirror
 from capsbench.training.device import configured, find_device
 
@@ -51,6 +54,15 @@ def train(*, mlflow: bool = True, force: bool = False, quiet: bool = False, **ke
     return record
 
 
+def preview_run(*, mlflow: bool = True, force: bool = False, **keywords: Any) -> Preview:
+    """What `train` would do, as a study of one cell. Nothing is downloaded or written."""
+    runtime, settings = split_runtime(keywords)
+    choices = as_choices(settings, runtime.results_dir)
+    chosen = resolve(choices)
+    grid = {name: [value] for name, value in ({"dataset": chosen.dataset, "seed": chosen.seed} | choices).items()}
+    return preview(Study(name="one run", margin=MARGIN, grids=[grid]), runtime, Resources([runtime.device]))
+
+
 def watched(settings: Settings, runtime: Runtime, mirror: Mirror | None = None, force: bool = False) -> Record:
     """`run`, with a progress bar, and with patience if another process has the run."""
     folder, last_line = runtime.folder(settings), 0.0
@@ -62,9 +74,9 @@ def watched(settings: Settings, runtime: Runtime, mirror: Mirror | None = None, 
             _announce(record, left)
             last_line = time.monotonic()
         elif bar.disable and time.monotonic() - last_line > PLAIN_PROGRESS_SECONDS:
-            say(f"Step {record.step:,} of {record.total_steps:,}, {duration(left)} left.")
+            say(f"{record.place.capitalize()}, {duration(left)} left.")
             last_line = time.monotonic()
-        doing = "Testing" if record.step == record.total_steps else f"Epoch {len(record.history) + 1}"
+        doing = "Testing" if record.step == record.total_steps else f"Epoch {len(record.history) + 1}, {record.place}"
         bar.update(task, completed=record.step, total=record.total_steps, description=doing)
         if mirror:
             mirror.follow(folder, record)

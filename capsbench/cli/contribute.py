@@ -11,9 +11,10 @@ from capsbench.records import archive
 from capsbench.records.bench import Bench
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.schema import Record
+from capsbench.settings.study import TUNE
 
 
-@flags.adding(*flags.settings(sweep=True), flags.DATA_DIR)
+@flags.adding(*flags.settings(sweep=True), flags.TUNE, flags.DATA_DIR)
 def contribute(
     time_limit: Annotated[str, typer.Option(help="For the whole command.")] = "10m",
     out: Annotated[Path, typer.Option(help="The archive. If it exists, the work goes on from it.")] = Path(
@@ -31,7 +32,8 @@ def contribute(
     from capsbench.studies.contribute import contribute
 
     seconds, data_dir = parse_duration(time_limit, "--time-limit"), keywords.pop("data_dir", None)
-    axes = as_grid(keywords, results_dir)
+    tuning = {TUNE: [keywords.pop(TUNE)]} if TUNE in keywords else {}
+    axes = as_grid(keywords, results_dir) | tuning
     checks, runs, exit_status = contribute(axes, seconds, out, device, results_dir, data_dir)
     if checks:
         say(_summary(checks))

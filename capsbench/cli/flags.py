@@ -27,6 +27,7 @@ from capsbench.stop import Stopped
 Texts = list[str] | None
 ResultsDir = Annotated[Path, typer.Option(help="The folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what is left to train, and for how long.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of its id, or its folder.")]
 
 UNGROUPED_FLAGS = 25
@@ -181,8 +182,10 @@ def typed_again(context: typer.Context, *left_out: str) -> list[str]:
     words = []
     for flag in context.command.params:
         value = context.params.get(str(flag.name))
+        words += flag.secondary_opts if value is False else []
         for own in () if flag.name in left_out or not value else value if flag.multiple else [value]:
-            words += [flag.opts[0]] if own is True else [flag.opts[0], without_secrets(str(own))]
+            words += [name for name in flag.opts[:1] if name.startswith("-")]
+            words += [] if own is True else [without_secrets(str(own))]
     return words
 
 
@@ -213,6 +216,7 @@ def _exists(text: str) -> bool:
 DATA_DIR, DEVICE = _runtime("data_dir"), _runtime("device")
 EXECUTION = [_runtime(name) for name in RUNTIME_OPTIONS if name not in ("data_dir", "device")]
 TIME_LIMIT = Flag("stop", str, "Stop cleanly after, say, 90m or 2h.", "--time-limit", parse=stop_after)
+TUNE = Flag("tune", bool | None, "First choose each arm's rate, loss and options, as a comparison does by default.")
 MLFLOW = Flag("mlflow", bool | None, "Mirror into MLflow, as by default, or write records only.")
 TRUST_SOURCE = Flag("trust_source", bool, "Run a router's code from someone else's record.")
 READING_A_RUN = [DATA_DIR, Flag("dataset", Path, "Where the run's own images are now, if they moved."), TRUST_SOURCE]

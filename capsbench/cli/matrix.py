@@ -58,7 +58,7 @@ StudyName = Annotated[str | None, typer.Argument(help=f"A TOML file, or one of: 
 CELLS = [
     *flags.settings(sweep=True),
     Flag("seeds", str, "Run seeds 0 to COUNT - 1. --seed names them.", parse=_count, metavar="COUNT"),
-    Flag("tune", bool | None, "First choose each arm's rate, loss and options, on validation images."),
+    flags.TUNE,
     Flag("tune_on", Texts, "Take what was tuned with this, as in dataset=mnist.", parse=_proxy, metavar="NAME=VALUE"),
     Flag("trials", int, f"Of each arm's tuning. By default {USUAL_TRIALS}; 0 tunes the rate alone."),
 ]
@@ -85,7 +85,7 @@ SHARD = Flag("shard", str, "Run only part I of N, counted from 1.", parse=_shard
 @flags.adding(*CELLS, *STATEMENT, *CLUSTER, *flags.WORKING, SHARD, *flags.EXECUTION)
 def matrix(
     study: StudyName = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is done and what is left.")] = False,
+    dry_run: flags.DryRun = False,
     withdraw: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take a declaration back. Its runs stay.")
     ] = None,
@@ -124,6 +124,7 @@ def matrix(
 
 @flags.adding(*CELLS, flags.DEVICE, flags.DATA_DIR)
 def status(
+    context: typer.Context,
     study: StudyName = None,
     results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
     json: flags.Json = False,
@@ -154,18 +155,25 @@ def status(
             flags.tell(line)
     else:
         say(f"Nothing has been run or planned in {results_dir}.")
-    flags.name_next(
-        results_dir, *(["report"] if any(cell.state == "done" for cell in cells) else ["matrix", "--dry-run"])
-    )
+    states = {cell.state for cell in cells}
+    if states & {"interrupted", "failed", "missing"}:
+        say("The command that began a run or a study resumes it.")
+    if states - {"missing"}:
+        flags.name_next(results_dir, "report", *([] if "done" in states else ["--section", "not-run"]))
+    else:
+        flags.name_next(
+            results_dir, "matrix", *(flags.typed_again(context, "json", "results_dir") if cells else ["demo"])
+        )
 
 
-def show_preview(found: "Preview", in_full: bool = True) -> None:
+def show_preview(found: "Preview", in_full: bool = True, is_study: bool = True) -> None:
     statement, states, left, seconds, device = found
-    if in_full:
+    if in_full and is_study:
         flags.tell(statement.summary)
+    if in_full:
         _show(states, STATES)
     if left:
-        flags.tell(f"The {counted(left, 'run')} left take roughly {duration(seconds)} on {device}.")
+        flags.tell(f"The {counted(left, 'run')} left will take roughly {duration(seconds)} on {device}.")
     if any(state.detail == AWAITS_TUNING for state in states):
         flags.tell("Each search's later trials depend on its first three, so they are not listed yet.")
 

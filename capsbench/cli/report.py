@@ -61,11 +61,13 @@ def report(
     if out:
         from capsbench.report.folder import write_report
 
-        say(f"Wrote {write_report(built, out, flags.command_for(folder, 'reproduce'))}")
+        # The site is made to be published, so it names no absolute path.
+        reproduce = flags.command_for(DEFAULT_RESULTS_DIR if folder.is_absolute() else folder, "reproduce")
+        say(f"Wrote {write_report(built, out, reproduce)}")
     if format in FORMATS:
         print(FORMATS[format][1](built), end="")
     elif not out:
-        print(*(section_lines(built) if sections else answer_lines(built)), sep="\n")
+        print(*(section_lines(built) if sections else answer_lines(built, overview_first=published)), sep="\n")
     if out:
         flags.name_next(folder, "ui")
     else:

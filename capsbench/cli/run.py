@@ -6,6 +6,8 @@ from typing import Any
 import capsbench
 from capsbench.cli import flags
 from capsbench.cli.flags import Flag
+from capsbench.cli.matrix import show_preview
+from capsbench.console import say
 from capsbench.probes.results import AMONG
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.records.schema import Diverged
@@ -19,11 +21,21 @@ from capsbench.records.schema import Diverged
     flags.MLFLOW,
     *flags.EXECUTION,
 )
-def run(results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR, json: flags.Json = False, **keywords: Any) -> None:
+def run(
+    dry_run: flags.DryRun = False,
+    results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR,
+    json: flags.Json = False,
+    **keywords: Any,
+) -> None:
     """Train one router on one data set.
 
     By default dynamic on mnist, at the standard preset and seed 0.
     """
+    if dry_run:
+        from capsbench.api.train import preview_run
+
+        show_preview(preview_run(results_dir=results_dir, **keywords), is_study=False)
+        return say("Next: the same command without --dry-run")
     try:
         record = capsbench.train(results_dir=results_dir, **keywords)
     except Diverged as error:

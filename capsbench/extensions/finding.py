@@ -53,6 +53,14 @@ class Extension(NamedTuple):
     def title(self) -> str:
         return f"{noun(self.kind)} {self.name!r}"
 
+    @property
+    def summary(self) -> str:
+        """The first sentence of its file's docstring."""
+        with suppress(SyntaxError):
+            text = ast.get_docstring(ast.parse(self.source or builtin_source(self.kind, self.name) or "")) or ""
+            return " ".join(re.split(r"\n\n|(?<=\.)(?<!\bal\.)\s+(?=[A-Z])", text)[0].split())
+        return ""
+
     def declared(self, attribute: str, default: Any) -> Any:
         """A literal attribute of its class. The report reads these, and neither runs users' code nor loads torch."""
         return _literals(self.source or builtin_source(self.kind, self.name) or "").get(attribute, default)

@@ -182,14 +182,16 @@ def find_model(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Rec
     return find_run(next((PUBLISHED_DIR / EXAMPLE).iterdir()) if is_example else reference, results_dir)
 
 
-def find_run(reference: str | Path, results_dir: Path) -> tuple[RunFolder, Record]:
-    """A run by its folder, its record file, its id, or the start of its id."""
+def find_run(reference: str | Path, results_dir: Path, or_published: bool = False) -> tuple[RunFolder, Record]:
+    """A run by its folder, its record file, its id, or the start of its id. A published one needs its whole id."""
     path = Path(reference).expanduser()
     if path.exists() or path.name in read_packs(path.parent):
         candidates = [RunFolder(path.parent if path.is_file() else path)]
     else:
         candidates = [folder for folder in _folders(results_dir) if folder.path.name.startswith(str(reference))]
     runs = [(folder, record) for folder in candidates if (record := folder.read())]
+    if not runs and or_published and str(reference) in read_packs(PUBLISHED_DIR):
+        return find_run(reference, PUBLISHED_DIR)
     if not runs and reference == EXAMPLE:
         raise UserError(f"The {EXAMPLE} serves only predict, inspect and explore. For this, train a run of your own.")
     if not runs:

@@ -20,7 +20,7 @@ def runs_frame(records: Iterable[Record]) -> "DataFrame":
     from pandas import DataFrame  # slow to import, and the terminal's report does without it
 
     ordered = sorted(records, key=lambda r: (r.settings.dataset, r.settings.method, r.settings.seed, r.run_id))
-    rows = [_settings(record) | _names(record) | measures(record) for record in ordered]
+    rows = [_settings(record) | _names(record) | measures(record) | _course(record) for record in ordered]
     return DataFrame(rows, columns=list(dict.fromkeys([*FIRST_COLUMNS, *(name for row in rows for name in row)])))
 
 
@@ -50,6 +50,13 @@ def measures(record: Record) -> dict[str, Any]:
         if (assigned := evidence.assignment) and assigned.by_pass:
             row |= {assigned.name: assigned.by_pass[-1], f"{assigned.name}_by_pass": assigned.by_pass}
     return row | {f"router/{name}": curve[-1][1] for name, curve in record.router_curves.items() if curve}
+
+
+def _course(record: Record) -> dict[str, Any]:
+    epochs = [epoch for epoch in record.history if epoch.validation_accuracy is not None]
+    row = {name: getattr(record, name) for name in ("studies", "started", "finished", "train_seconds", "loss_curve")}
+    row["validation_curve"] = [(epoch.step, epoch.validation_accuracy) for epoch in epochs]
+    return row | {"study": next(iter(record.studies), None)}
 
 
 def _settings(record: Record) -> dict[str, Any]:

@@ -25,8 +25,8 @@ def accuracy(arm: Arm) -> Entry:
     parts = [entry.text] if arm.rows else []
     if arm.is_uneven:
         parts.append(f"balanced {summary(arm, 'balanced_accuracy').text}")
-    if arm.done and (tuning := arm.tuning) and not tuning.is_search and arm.value_of(tuning.setting) is not None:
-        parts.append(f"{tuning.setting}={typed(arm.value_of(tuning.setting))} (of {len(tuning.scores)})")
+    for name, count in arm.selected.items() if arm.done else ():
+        parts += [] if arm.value_of(name) is None else [f"{name}={typed(arm.value_of(name))} (of {count})"]
     parts += ["tuning failed"] if arm.tuning and arm.tuning.has_failed else []
     return entry._replace(text=", ".join(parts + _marks(arm) + losses(arm)) if arm.runs else "not run")
 
@@ -55,13 +55,12 @@ def accuracy_table(study: JudgedStudy, best: Collection[Arm]) -> Table:
 
 
 def protocol_note(arms: Sequence[Arm]) -> str:
-    tuning, rates, notes = arms[0].tuning, {arm.settings.lr for arm in arms}, []
-    if tuning and tuning.is_search:
+    rates, notes = {arm.settings.lr for arm in arms}, []
+    if arms[0].is_searched:
         notes.append("Each was tuned in the same way, on validation images alone.")
         notes += _proxy_notes(arms)
-    elif tuning:
-        notes.append(f"{tuning.setting} was chosen for each data set and router, by validation accuracy alone.")
-    if len(rates) == 1 and not (tuning and tuning.setting == "lr"):
+    notes += [f"{n} was chosen for each data set and router, by validation accuracy alone." for n in arms[0].selected]
+    if len(rates) == 1 and not arms[0].tuning:
         notes.append(f"All routers shared one learning rate, {typed(*rates)}.")
     if any(is_small_network(arm.settings) for arm in arms):
         notes.append("These are small-network results, not the standard protocol.")

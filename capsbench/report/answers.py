@@ -1,17 +1,19 @@
 """A study's verdicts in plain sentences, and who leads."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from capsbench.console import listed
+from capsbench.console import counted, listed
 from capsbench.records.bench import Bench
+from capsbench.report.accuracy import label_without
 from capsbench.report.speed import by_coverage, step_time_ratio
 from capsbench.report.table import signed
 from capsbench.report.verdicts import seeds_to_decide
-from capsbench.settings.wording import qualified
-from capsbench.verdicts.arms import Arm, group
+from capsbench.settings.names import spoken
+from capsbench.settings.wording import assignments, qualified
+from capsbench.verdicts.arms import Arm, group, without
 from capsbench.verdicts.comparisons import AFTERWARDS, EXTENDED, Comparison, Standing
 from capsbench.verdicts.probes import ATTACK_UNIT, compare_under, probe_groups
 from capsbench.verdicts.statistics import BETTER, EQUIVALENT, LEAST_SEEDS, NEGLIGIBLE, UNDECIDED, WORSE
@@ -25,14 +27,15 @@ SENTENCES = {
     UNDECIDED: "{} against {} is undecided",
     None: "{} has no verdict against {}",
 }
-
-
-LATE = {AFTERWARDS: "It was declared afterwards, with results in.", EXTENDED: "It was extended with results in."}
-MOST_PLACES = 2  # that a sentence names
+LATE = {
+    AFTERWARDS: "Some of this was declared afterwards, once results were in.",
+    EXTENDED: "It was extended once results were in.",
+}
+MOST_PLACES = 3  # that a sentence names
 
 
 class Answer(NamedTuple):
-    """A study in one line."""
+    """A study in a few sentences."""
 
     study: str
     question: str
@@ -44,22 +47,22 @@ class Answer(NamedTuple):
         return f"{self.study}: {self.question} {self.text} ({self.seeds})"
 
 
+class Sides(NamedTuple):
+    """What a comparison sets against what. If both have one router, they are the settings that differ."""
+
+    ours: str
+    theirs: str
+    router: str = ""
+
+
 def answer(study: JudgedStudy) -> Answer:
-    fields = group(study.standings, lambda standing: standing.ranked[0].dataset).values()
-    alone = (own.leaders[0] for own, *others in fields if not others and len(own.leaders) == 1 and own.ranked[2:])
-    datasets = {arm.dataset for arm in study.arms}
-    sentences = _in_brief(study.comparisons)
-    for name, own in group(alone, lambda arm: arm.label).items():
-        sentences.append(f"{name} leads {_where([arm.dataset for arm in own], len(datasets))}.")
-    if troubles := [
-        *dict.fromkeys(f"{text} seeds on {c.arm.dataset}" for c in study.comparisons for text in c.troubles)
-    ]:
-        sentences.append(f"{listed(troubles)}, and those runs count.")
+    sentences = list(_in_brief(study.comparisons, study))
+    troubles = dict.fromkeys(f"{text} seeds on {c.arm.dataset}" for c in study.comparisons for text in c.troubles)
+    sentences += [f"{listed([*troubles])}, and those runs count."] if troubles else []
     marks = {mark for comparison in study.comparisons if comparison.verdict for mark in comparison.marks}
     sentences += [text for mark, text in LATE.items() if mark in marks]
     sentences += [f"So far {study.progress}."] if study.progress else []
-    counts = [comparison.seeds for comparison in study.comparisons if comparison.seeds]
-    return Answer(study.name, study.question, " ".join(sentences), _seeds(counts or [0]))
+    return Answer(study.name, study.question, " ".join(sentences), seeds_of(study.comparisons))
 
 
 def answer_on_attacks(study: JudgedStudy) -> Answer | None:
@@ -68,9 +71,8 @@ def answer_on_attacks(study: JudgedStudy) -> Answer | None:
     if not (attacks and (found := [c for c in compare_under(attacks, study) if c.strength and c.verdict])):
         return None
     caution = ["Only one attack was tried, and one may fail on a weak network."] if attacks.is_one_attack else []
-    text = " ".join(_in_brief(found) + caution)
-    seeds = _seeds([c.seeds for c in found])
-    return Answer(study.name, f"Does any withstand attacks better than {study.baseline}?", text, seeds, attacks.name)
+    question = f"Does any withstand attacks better than {spoken(study.baseline)}?"
+    return Answer(study.name, question, " ".join([*_in_brief(found, study), *caution]), seeds_of(found), attacks.name)
 
 
 def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]]:
@@ -80,9 +82,8 @@ def answers(study: JudgedStudy, benches: Sequence[Bench]) -> dict[str, list[str]
         leads = [_lead(standing) for standing in study.standings if standing.ranked[0].dataset == dataset]
         if not any(comparison.verdict for comparison in own):
             best = max((arm for c in own for arm in c[:2]), key=lambda arm: fmean(arm.scores.values() or [0]))
-            leads = (
-                [f"{best.label} has the highest mean, but it takes {LEAST_SEEDS} seeds to tell."] if best.scores else []
-            )
+            name = spoken(best.label, is_subject=True)
+            leads = [f"{name} has the highest mean, but it takes {LEAST_SEEDS} seeds to tell."] if best.scores else []
         found[" ".join([f"{dataset}:", *leads])] = [_sentence(comparison, benches) for comparison in own]
     return found
 
@@ -93,60 +94,86 @@ def findings(study: JudgedStudy, benches: Sequence[Bench]) -> list[str]:
 
 
 def supported(study: JudgedStudy) -> set[Arm]:
-    """The leaders that a verdict supports: better than their control, or the control and better than all."""
-    winners = {comparison.arm for comparison in study.comparisons if comparison.word == BETTER}
-    against = group(study.comparisons, lambda comparison: comparison.control)
+    """The leaders that a verdict supports: better than another router, or the control and better than all."""
+    rivals = [c for c in study.comparisons if c.arm.settings.method != c.control.settings.method] or study.comparisons
+    winners = {comparison.arm for comparison in rivals if comparison.word == BETTER}
+    against = group(rivals, lambda comparison: comparison.control)
     winners |= {control for control, own in against.items() if all(comparison.word == WORSE for comparison in own)}
     return winners & {arm for standing in study.standings for arm in standing.leaders}
 
 
-def _in_brief(comparisons: Sequence[Comparison]) -> list[str]:
-    """A sentence for each difference that matters, and one that counts the rest."""
-
-    def place(comparison: Comparison) -> str:
-        return comparison.arm.dataset + (f" at {comparison.strength:g}" if comparison.strength else "")
-
-    if not (judged := [comparison for comparison in comparisons if comparison.verdict]):
-        return [f"There is no verdict before {LEAST_SEEDS} seeds."]
-    real = [comparison for word in (BETTER, WORSE) for comparison in judged if comparison.word == word]
-    unit = "strength" if judged[0].strength else "data set"
-    places = len(set(map(place, judged)))
-    found = group(real, lambda c: (c.word, _in_full(c.control, comparisons), c.arm.label)).items()
-    arms, controls = defaultdict(list), defaultdict(list)  # those that fare alike share a sentence
-    for (word, control, arm), own in found:
-        arms[word, control, _where(list(map(place, own)), places, unit)].append(arm)
-    for (word, control, where), names in arms.items():
-        controls[f"{listed(names)} {'are' if names[1:] else 'is'} {word}", where].append(control)
-    sentences = [f"{verdict} than {listed(names)} {where}." for (verdict, where), names in controls.items()]
-    undecided, rest = sum(c.word == UNDECIDED for c in judged), len(judged) - len(real)
-    counts = {"within the margin": rest - undecided, "undecided": undecided}
-    told = listed([f"{count} {'is' if count == 1 else 'are'} {word}" for word, count in counts.items() if count])
-    if not real:
-        sentences.append("No difference that matters is shown.")
-    return sentences + ([f"Of the {'other ' if real else ''}comparisons, {told}."] if rest else [])
-
-
-def _in_full(control: Arm, comparisons: Sequence[Comparison]) -> str:
-    """Where a study has controls under several settings, a bare name would seem to speak for them all."""
-    others = [c.control for c in comparisons if c.control.dataset == control.dataset]
+def sides(comparison: Comparison, study: JudgedStudy) -> Sides:
+    """A setting that the study varies is named even at its usual value, or a bare name would speak for them all."""
+    arm, control, *_ = comparison
+    changes = [own.own_options | own.conditions for own in (arm, control)]
+    apart = [
+        name for name in without(changes[0] | changes[1], "chosen") if arm.value_of(name) != control.value_of(name)
+    ]
+    if arm.settings.method == control.settings.method and apart:
+        ours, theirs = (assignments({name: own.value_of(name) for name in apart}) for own in (arm, control))
+        return Sides(ours, theirs, spoken(label_without(arm, apart, study.arms)))
+    others = [c.control for c in study.comparisons if c.control.dataset == control.dataset]
     unsaid = [name for other in others for name in other.conditions if name not in control.conditions]
-    return qualified(control.label, {name: control.value_of(name) for name in unsaid if control.settings.takes(name)})
+    usual = {name: control.value_of(name) for name in unsaid if name != "chosen" and control.settings.takes(name)}
+    return Sides(spoken(arm.label, is_subject=True), spoken(qualified(control.label, usual)))
 
 
-def _where(places: Sequence[str], of: int, unit: str = "data set") -> str:
+def points(comparisons: Sequence[Comparison]) -> str:
+    """The size of their differences, such as `3.5 to 12 points`."""
+    sizes = [100 * abs(comparison.estimate.mean) for comparison in comparisons]
+    ends = (f"{size:.{0 if size >= 10 else 1 if size >= 0.5 else 2}f}" for size in (min(sizes), max(sizes)))
+    return f"{' to '.join(dict.fromkeys(ends))} points"
+
+
+def where(places: Sequence[str], of: int, unit: str = "data set") -> str:
     if len(places) <= MOST_PLACES:
         return f"on {listed(places)}"
     return f"{'at' if unit == 'strength' else 'on'} {'all' if len(places) == of else f'{len(places)} of'} {of} {unit}s"
 
 
-def _seeds(counts: Sequence[int]) -> str:
+def seeds_of(comparisons: Sequence[Comparison]) -> str:
+    counts = [comparison.seeds for comparison in comparisons if comparison.seeds] or [0]
     return f"n={' to '.join(map(str, dict.fromkeys([min(counts), max(counts)])))}"
+
+
+def _in_brief(comparisons: Sequence[Comparison], study: JudgedStudy) -> Iterator[str]:
+    """Sentences for the differences that matter, and then a count of the rest."""
+    if not (judged := [comparison for comparison in comparisons if comparison.verdict]):
+        yield f"There is no verdict before {LEAST_SEEDS} seeds."
+        return
+    real = [comparison for word in (BETTER, WORSE) for comparison in judged if comparison.word == word]
+    yield from _differences(real, judged, study) if real else ["No difference that matters is shown."]
+    undecided, other = sum(c.word == UNDECIDED for c in judged), "other " if real else ""
+    if small := len(judged) - len(real) - undecided:
+        margin = study.statement.margin_text
+        yield f"In {counted(small, f'{other}comparison')}, any difference is shown to be under {margin}."
+    if undecided:
+        some = f"{undecided} more" if small else counted(undecided, f"{other}comparison")
+        yield f"In {some}, the runs show neither a difference nor its absence."
+
+
+def _differences(real: Sequence[Comparison], judged: Sequence[Comparison], study: JudgedStudy) -> Iterator[str]:
+    """Those that fare alike share a sentence."""
+
+    def place(comparison: Comparison) -> str:
+        return comparison.arm.dataset + (f" at {comparison.strength:g}" if comparison.strength else "")
+
+    unit, places = "strength" if judged[0].strength else "data set", len(set(map(place, judged)))
+    by_routers, by_subjects = defaultdict[Any, dict[str, Any]](dict), defaultdict[Any, dict[str, Any]](dict)
+    for (word, ours, theirs, router), own in group(real, lambda c: (c.word, *sides(c, study))).items():
+        by_routers[word, ours, theirs, where(list(map(place, own)), places, unit)][router] = own
+    for (word, ours, theirs, there), routers in by_routers.items():
+        whose = f"for {listed([*routers])} " if any(routers) else ""
+        by_subjects[f"{word} than {theirs} {whose}{there}"][ours] = [c for own in routers.values() for c in own]
+    for verdict, subjects in by_subjects.items():
+        size = points([comparison for own in subjects.values() for comparison in own])
+        yield f"{listed([*subjects])} {'are' if len(subjects) > 1 else 'is'} {verdict}, by {size}."
 
 
 def _lead(standing: Standing) -> str:
     if waiting := listed([arm.label for arm in standing.unranked]):
         return f"no leader until {waiting} {'have' if standing.unranked[1:] else 'has'} {LEAST_SEEDS} seeds."
-    first, *level = labels = [arm.label for arm in standing.leaders]
+    first, *level = labels = [spoken(arm.label, is_subject=True) for arm in standing.leaders]
     if standing.is_tie:
         return f"{listed(labels)} tie{'' if len(labels) == len(standing.ranked) else ' for the lead'}."
     if len(labels) == len(standing.ranked):
@@ -161,7 +188,8 @@ def _sentence(comparison: Comparison, benches: Sequence[Bench]) -> str:
     facts += [f"n={estimate.seeds}", *comparison.troubles, *(comparison.caveats if verdict else ())]
     facts.append("speed not measured" if ratio is None else f"{ratio:.1f}× the time")
     advice = f"; {needed} seeds would decide" if needed else ""
-    return f"{SENTENCES[comparison.word].format(arm.label, control.label)}: {', '.join(facts)}{advice}."
+    said = SENTENCES[comparison.word].format(spoken(arm.label, is_subject=True), spoken(control.label))
+    return f"{said}: {', '.join(facts)}{advice}."
 
 
 def _dataset(comparison: Comparison) -> str:

@@ -11,12 +11,15 @@ from capsbench.report.answers import Answer, answer, answer_on_attacks, findings
 from capsbench.report.bench import bench_tables
 from capsbench.report.leaderboard import leaderboard_tables
 from capsbench.report.methods import methods
+from capsbench.report.overview import leaders_table, overview
 from capsbench.report.probes import probe_table
 from capsbench.report.table import METHODS, SECTIONS, Entry, Table, file_stem, slug
 from capsbench.settings.definition import Settings
 from capsbench.settings.names import BASELINE
 from capsbench.settings.study import shipped_studies
 from capsbench.verdicts.arms import Arm, group
+from capsbench.verdicts.claims import CLAIMS, judge_claim
+from capsbench.verdicts.contests import contests
 from capsbench.verdicts.probes import compare_under, probe_groups
 from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
@@ -34,6 +37,7 @@ class Report:
     tuning: dict[str, list[Arm]] = field(default_factory=dict)  # each rate that was tried, by protocol
     answers: list[Answer] = field(default_factory=list)  # of the studies that were declared
     folders: Mapping[str, RunFolder] = field(default_factory=dict)
+    overview: list[str] = field(default_factory=list)  # whether routing helps, and whether the papers' claims held
     has_findings: bool = True
 
     @property
@@ -60,6 +64,7 @@ class Report:
             self,
             has_findings=self.has_findings and "verdicts" in sections,
             tables=[table for table in self.tables if table.section in sections],
+            overview=self.overview if "overview" in sections else [],
             answers=self.answers if "verdicts" in sections else [],
             methods_by_study=self.methods_by_study if METHODS in sections else {},
         )
@@ -72,6 +77,8 @@ def build_report(
     names: Mapping[str, str] | None = None,
 ) -> Report:
     """The studies come with their verdicts, so what is shown changes none. `names` replaces routers' labels."""
+    led = [own for own in contests(studies) if any(is_shown(c.arm.settings) for c in own.routers)]
+    outcomes = {name: judge_claim(name, studies) for name in CLAIMS}
     studies = [shown for study in studies if (shown := _narrowed(study, is_shown)).arms]
     arms = [max(alike, key=lambda arm: len(arm.runs)) for alike in group(_arms(studies), lambda arm: arm.key).values()]
     searches = tuning.tuning_arms(results.index, BASELINE, names or {})
@@ -85,7 +92,8 @@ def build_report(
     by_run = tuning.searches_by_run(results)
     tables += [tuning.tuning_table(protocol, tried, results.index, by_run) for protocol, tried in searches.items()]
     tables += [table for n, bench in enumerate(results.benches, 1) for table in bench_tables(bench, f"bench-{n}")]
-    tables += [claims.conclusions_table(studies), claims.claims_table(arms, results.predictions)]
+    tables += [claims.conclusions_table(outcomes), claims.claims_table(arms, results.predictions)]
+    tables += [claims.commands_table(arms), leaders_table(led, results.benches)]
     tables = [table for table in (*tables, _not_run_table(studies)) if not table.is_blank]
 
     return Report(
@@ -97,6 +105,7 @@ def build_report(
         searches,
         [found for study in studies if study.status != EXPLORATORY for found in _answers(study, studies) if found],
         results.folders,
+        overview(led, results.benches) + claims.claims_in_brief(outcomes),
     )
 
 
@@ -160,12 +169,9 @@ def _arms(studies: Iterable[JudgedStudy]) -> list[Arm]:
 
 def _not_run_table(studies: Sequence[JudgedStudy]) -> Table:
     """A row for each arm that lacks runs; but one for a whole study that ships, if it lacks many."""
-    arms, rows = _arms(studies), dict[str, str]()
+    rows: dict[str, str] = {}
     for study in studies:
         own = {f"{a.router} on {a.dataset}, {a.protocol}": a.command(a.unfilled) for a in study.arms if a.unfilled}
         is_brief = study.name in shipped_studies() and len(own) > MOST_COMMANDS
         rows |= {f"The rest of the study {study.name}": f"capsbench matrix {study.name}"} if is_brief else own
-    if not any(arm.settings.preset == "standard" and "epochs" not in arm.conditions for arm in arms):
-        rows["The main study, at the standard preset"] = "capsbench matrix"
-    rows |= {claim.name: claim.command() for claim in claims.unrun_claims(arms)}
     return Table("not-run", "Not run", ["What", "Command"], [list(map(Entry, row)) for row in rows.items()], labels=2)

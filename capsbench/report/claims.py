@@ -1,12 +1,13 @@
 """The papers' figures and conclusions beside ours, judged by rules that were fixed before the runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
+from capsbench.console import listed
 from capsbench.extensions.finding import builtin
 from capsbench.records.schema import Record
 from capsbench.report.accuracy import losses
@@ -14,10 +15,19 @@ from capsbench.report.table import BLANK, Entry, Table, in_points, signed
 from capsbench.settings.choices import OPTION
 from capsbench.settings.presets import preset_of
 from capsbench.settings.wording import matrix_command
-from capsbench.verdicts.arms import Arm, without
-from capsbench.verdicts.claims import ATTACKED_IMAGES, EPSILON, LIKE_FAMILIAR, Outcome, judge_claims
-from capsbench.verdicts.statistics import LEAST_SEEDS, against_published
-from capsbench.verdicts.studies import JudgedStudy
+from capsbench.verdicts.arms import Arm, group, without
+from capsbench.verdicts.claims import (
+    ATTACKED_IMAGES,
+    CLAIMS,
+    CONTRADICTED,
+    EPSILON,
+    LIKE_FAMILIAR,
+    SUPPORTED,
+    UNTESTED,
+    Claim,
+    Outcome,
+)
+from capsbench.verdicts.statistics import UNDECIDED, against_published
 
 TRIALS, ENSEMBLE = 3, 7
 RULE = (
@@ -27,6 +37,7 @@ RULE = (
     "or we have one run. Only runs with exactly the stated settings count, and affnist-synth never does."
 )
 
+Outcomes = Mapping[str, Sequence[Outcome]]  # by claim
 Predictions = Callable[[Record], dict[str, np.ndarray] | None]
 
 
@@ -151,26 +162,49 @@ FIGURES = (
 )
 
 
-def conclusions_table(studies: Sequence[JudgedStudy]) -> Table:
-    def row(study: JudgedStudy, outcome: Outcome) -> list[Entry]:
-        claim, (arm, *_), estimate, verdict = outcome
-        ends = f" {in_points(estimate.interval)}" if estimate.seeds >= LEAST_SEEDS else ""
-        mean, seeds = 100 * estimate.mean, estimate.seeds
-        ours = Entry(f"{signed(mean)}{ends}, n={seeds}", mean, n=seeds, arm=arm) if seeds else Entry(BLANK)
-        length = f"{arm.done[0].total_steps:,} steps on " if arm.done else ""
-        theirs = Entry(f"{claim.gap:+g}", claim.gap) if claim.gap else Entry("above zero")
-        setups = Entry(f"{length}{arm.dataset}, {arm.settings.preset} network"), Entry(claim.source)
-        return [Entry(claim.text), Entry(study.name), theirs, ours, Entry(verdict), *setups]
+def claims_in_brief(outcomes: Outcomes) -> list[str]:
+    """A sentence, if any was tested."""
+    words = group(outcomes, lambda name: outcomes[name][0].word if outcomes[name] else UNTESTED)
+    if words.keys() == {UNTESTED}:
+        return []
+    parts = []
+    for word in (word for word in (SUPPORTED, CONTRADICTED, UNDECIDED, UNTESTED) if word in words):
+        texts = [CLAIMS[name].text + _dissent(outcomes[name]) for name in words[word]]
+        named = (
+            f" ({'; '.join(text[0].lower() + text[1:] for text in texts)})" if word in (SUPPORTED, CONTRADICTED) else ""
+        )
+        parts.append(f"{len(texts)} {'are' if texts[1:] else 'is'} {word}{named}")
+    return [f"Of {len(outcomes)} conclusions of the papers, {listed(parts)}."]
 
-    rows = [row(study, outcome) for study in studies for outcome in judge_claims(study)]
+
+def _dissent(outcomes: Sequence[Outcome]) -> str:
+    is_split = {SUPPORTED, CONTRADICTED} <= {outcome.word for outcome in outcomes}
+    return ", though a smaller study finds the opposite" if is_split else ""
+
+
+def conclusions_table(outcomes: Outcomes) -> Table:
+    def row(claim: Claim, found: Sequence[Outcome]) -> list[Entry]:
+        theirs = Entry(f"{claim.gap:+g}", claim.gap) if claim.gap else Entry("above zero")
+        ours, texts = Entry(BLANK), [f"{UNTESTED}: no study here lists it", "", ""]
+        for study, (arm, *others), estimate, word, remark in found[:1]:
+            mean, length = 100 * estimate.mean, f"{arm.done[0].total_steps:,} steps on " if arm.done else ""
+            if word != UNTESTED:
+                text = f"{signed(mean)} {in_points(estimate.interval)}, n={estimate.seeds}"
+                ours = Entry(text, mean, n=estimate.seeds, arm=arm, against=tuple(others))
+            elsewhere = "; ".join(f"{own.word} in {own.study}" for own in found[1:] if own.word != UNTESTED)
+            texts = [": ".join(filter(None, (word, remark))), elsewhere, f"{length}{arm.dataset}, in the study {study}"]
+        return [Entry(claim.text), theirs, ours, *map(Entry, texts), Entry(claim.source)]
+
+    rows = [row(CLAIMS[name], found) for name, found in outcomes.items()]
     rule = (
         "The rule: take the contrast's uncorrected 95% interval, as for a verdict. Supported: it lies above zero. "
         "Contradicted: it lies below. Undecided: it holds zero. The affine claim is also undecided unless the mean "
         f"familiar accuracies lie within {100 * LIKE_FAMILIAR:g} points. Attacks: the strongest of several, "
-        f"alike on both sides, at an epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched."
+        f"alike on both sides, at an epsilon of {EPSILON} on {ATTACKED_IMAGES:,} images. The CNN is cnn-matched. "
+        "Where several studies test a claim, the one with the larger network, more steps and more seeds decides."
     )
-    columns = ["Conclusion", "Study", "Authors' gap", "Ours", "Verdict", "Our runs", "Theirs"]
-    return Table("conclusions", "The papers' conclusions (points of accuracy)", columns, rows, 2, [rule])
+    columns = ["Conclusion", "Authors' gap", "Ours", "Verdict", "In other studies", "Our runs", "Theirs"]
+    return Table("conclusions", "The papers' conclusions (points of accuracy)", columns, rows, 1, [rule])
 
 
 def claims_table(arms: Sequence[Arm], predictions: Predictions) -> Table:
@@ -179,8 +213,10 @@ def claims_table(arms: Sequence[Arm], predictions: Predictions) -> Table:
     return Table("claims", "Published claims (test error, %)", columns, rows, labels=1, notes=[RULE])
 
 
-def unrun_claims(arms: Sequence[Arm]) -> list[PublishedFigure]:
-    return [claim for claim in FIGURES if not any(claim.fits(arm) and arm.runs for arm in arms)]
+def commands_table(arms: Sequence[Arm]) -> Table:
+    unrun = (claim for claim in FIGURES if not any(claim.fits(arm) and arm.runs for arm in arms))
+    rows = [[Entry(claim.name), Entry(claim.command())] for claim in unrun]
+    return Table("claims-commands", "What would test those error rates", ["What", "Command"], rows, labels=2)
 
 
 def rule(errors: Sequence[float], claim: PublishedFigure) -> str:
@@ -197,7 +233,7 @@ def rule(errors: Sequence[float], claim: PublishedFigure) -> str:
 def _row(claim: PublishedFigure, arms: Sequence[Arm], predictions: Predictions) -> list[Entry]:
     published = f"{claim.error:g}" + (f" ± {claim.spread:g}" if claim.spread else "")
     arm = max((arm for arm in arms if claim.fits(arm) and arm.runs), key=lambda arm: len(arm.done), default=None)
-    ours, verdict = Entry("not run"), "not run"
+    ours, verdict = Entry("not run"), f"{UNTESTED}: {_lack(claim, arms)}"
     if arm:
         errors = [100 * (1 - accuracy) for accuracy in _accuracies(claim, arm, predictions)]
         lacking = {"matched": "mark never reached", "ensemble": f"needs {ENSEMBLE} runs' predictions"}
@@ -207,7 +243,7 @@ def _row(claim: PublishedFigure, arms: Sequence[Arm], predictions: Predictions) 
             mean, spread = fmean(errors), stdev(errors) if len(errors) > 1 else None
             text = f"{mean:.2f}{'' if spread is None else f' ± {spread:.3f}'} (n={len(errors)})"
             ours = Entry(", ".join([text, *losses(arm)]), mean, spread, len(errors), arm)
-    verdict = "context only" if claim.context else verdict
+        verdict = "context only" if claim.context else verdict
     return [
         Entry(claim.name),
         Entry(published, claim.error, claim.spread),
@@ -215,6 +251,13 @@ def _row(claim: PublishedFigure, arms: Sequence[Arm], predictions: Predictions) 
         Entry(verdict),
         Entry(claim.differences),
     ]
+
+
+def _lack(claim: PublishedFigure, arms: Sequence[Arm]) -> str:
+    presets = {arm.settings.preset for arm in arms if arm.runs and arm.settings.dataset == claim.dataset}
+    if claim.preset in presets:
+        return "no run here has its settings and its whole length"
+    return f"no run here is on {claim.dataset}{f' at the preset {claim.preset}' if presets else ''}"
 
 
 def _accuracies(claim: PublishedFigure, arm: Arm, predictions: Predictions) -> list[float]:

@@ -14,6 +14,7 @@ from capsbench.records.schema import Record
 from capsbench.records.tuning import validation_score
 from capsbench.report import drawing
 from capsbench.report.accuracy import ablations, label_without, value_label
+from capsbench.report.answers import sides
 from capsbench.report.build import Report, has_new_arms, is_probed_first
 from capsbench.report.evidence import evidence_of, is_among_owners
 from capsbench.report.leaderboard import relative_times
@@ -21,9 +22,11 @@ from capsbench.report.probes import ONE_ATTACK_NOTE
 from capsbench.report.speed import by_coverage, throughputs
 from capsbench.report.style import router_colours
 from capsbench.report.table import file_stem, slug
+from capsbench.settings.names import spoken
 from capsbench.settings.presets import is_small_network
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import Arm, group
+from capsbench.verdicts.comparisons import Comparison
 from capsbench.verdicts.contrasts import are_paired
 from capsbench.verdicts.probes import ProbeGroup, probe_groups
 from capsbench.verdicts.studies import JudgedStudy
@@ -86,21 +89,25 @@ def _draw(chart: Chart, arms: Sequence[Arm], colours: dict[str, str], name: str,
     ]
     if rows:
         frame = pd.DataFrame(rows, columns=["panel", "y_label", "arm", "colour", "x", "y"])
-        figure = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
+        figures = drawing.draw(frame, chart.plot, chart.x, chart.y, dict(zip(frame.arm, frame.colour, strict=True)))
         where = f" On {frame.panel[0]}." if frame.panel.nunique() == 1 else ""
         small = ", a small network" if is_small_network(arms[0].settings) else ""
         seeds = chart.over_seeds if any(arm.done[1:] for arm in arms) else "one run each"
         caption = f"{': '.join(filter(None, (chart.caption, seeds)))}.{where} Protocol: {protocol}{small}."
-        yield Drawn(name, f"{caption} {chart.warning}".strip(), figure)
+        for number, figure in enumerate(figures, 1):
+            part = f"{name}-{number}" if number > 1 else name
+            yield Drawn(part, f"{'Continued. ' * (number > 1)}{caption} {chart.warning}".strip(), figure)
 
 
 def _charts(report: Report, study: JudgedStudy) -> Iterator[tuple[Chart, Sequence[Arm]]]:
     """The first is the one that answers its question."""
     finished = [arm for arm in study.arms if arm.done]
-    if study.is_ranked:
-        yield _against_cost(report, study), finished
+    costs = [(_against_cost(report, study), finished)] if study.is_ranked else []
+    is_timed = all(chart.points(arm) for chart, arms in costs for arm in arms)
+    yield from costs if is_timed else ()
     yield from _ladders(finished)
-    yield _differences(study), finished
+    yield _differences(study)
+    yield from () if is_timed else costs  # which leaves some out
     for axis, varied in ablations(finished).items():
         yield _against(report, axis, varied), [replace(arm, label=label_without(arm, axis, varied)) for arm in varied]
     plain = [arm for arm in finished if arm.label == (arm.name or arm.settings.method)] or finished
@@ -115,10 +122,8 @@ def _against_cost(report: Report, study: JudgedStudy) -> Chart:
         return [(time, 100 * accuracy) for accuracy in arm.accuracies.values() if time]
 
     times = relative_times(study, report.benches)
-    x = f"Step time over {study.baseline}'s"
-    return Chart(
-        "cost", "Test accuracy against the time of a step", drawing.means, x, ACCURACY, points, None, EACH_SEED
-    )
+    caption = f"Test accuracy against the time of a step, as a multiple of that of {spoken(study.baseline)}"
+    return Chart("cost", caption, drawing.means, "Relative step time", ACCURACY, points, None, EACH_SEED)
 
 
 def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
@@ -136,7 +141,7 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
 
     for axis in dict.fromkeys(name for arm in arms for name in _difficulty(arm)):
         rungs = group((arm for arm in arms if axis in _difficulty(arm)), lambda arm: arm.dataset)
-        if len(rungs) > 1:
+        if len(rungs) > 2:
             shown = [arm for own in rungs.values() for arm in (oracle(own), *own)]
             name = f"ladder-{slug(axis)}"
             caption = f"Test accuracy against {axis}"
@@ -168,25 +173,31 @@ def _difficulty(arm: Arm) -> dict[str, float]:
     return {} if arm.values("familiar_accuracy") else arm.settings.extension("dataset").declared("difficulty", {})
 
 
-def _differences(study: JudgedStudy) -> Chart:
-    found = {comparison.arm: comparison for comparison in reversed(study.comparisons)}
+def _differences(study: JudgedStudy) -> tuple[Chart, Sequence[Arm]]:
+    """A row for each of its comparisons, and a panel for each control on each data set."""
 
-    def points(arm: Arm) -> Points:
-        if not ((own := found.get(arm)) and own.seeds):
-            return []
-        interval = tuple(100 * end for end in own.estimate.interval) if own.verdict else ()
+    def points(row: Arm) -> Points:
+        arm, control, estimate, verdict, *_ = found[row]
+        interval = tuple(100 * end for end in estimate.interval) if verdict else ()
         theirs = (
-            own.control.scores if are_paired(own[:2]) else dict.fromkeys(arm.scores, fmean(own.control.scores.values()))
+            control.scores if are_paired([arm, control]) else dict.fromkeys(arm.scores, fmean(control.scores.values()))
         )
         return [(100 * (score - theirs[seed]), interval) for seed, score in arm.scores.items() if seed in theirs]
 
-    controls = {comparison.control.label for comparison in found.values()}
-    control = controls.pop() if len(controls) == 1 else "its control"
+    every = ((own, sides(own, study)) for own in study.comparisons if own.seeds)
+    alike = group(every, lambda pair: (pair[0].arm.dataset, *pair[1][1:])).items()
+    named = [pair for (*_, router), own in alike for pair in sorted(own, key=lambda p: router and p[1].ours)]
+    controls = {theirs for _, (_, theirs, _) in named}
+    found: dict[Arm, Comparison] = {}
+    for own, (ours, theirs, router) in named:
+        panel = own.arm.dataset + drawing.OVER + theirs if len(controls) > 1 else own.arm.dataset
+        found[replace(own.arm, dataset=panel, label=f"{router}: {ours}" if router else own.arm.label)] = own
+    control = f"over {controls.pop()}" if len(controls) == 1 else "over the control that each panel names"
     has_interval = any(comparison.verdict for comparison in found.values())
     shown = "the mean, its uncorrected 95% interval, and each seed" if has_interval else EACH_SEED
-    caption = f"The difference from {control}"
-    x = f"Points of accuracy over {control}"
-    return Chart("differences", caption, drawing.rows, x, "", points, None, shown)
+    return Chart(
+        "differences", f"The gain {control}", drawing.rows, f"Points gained {control}", "", points, None, shown
+    ), [*found]
 
 
 def _of_routers(report: Report, arms: Sequence[Arm], probes: Sequence[ProbeGroup]) -> Iterator[Chart]:

@@ -25,10 +25,12 @@ def to_markdown(report: Report) -> str:
         lines += [line(entry.text for entry in row) for row in table.rows]
         return lines + [text for note in table.notes for text in ("", escape(note))]
 
-    lines = ["# capsbench report", *(text for table in report.leaderboards for text in section(table, "##"))]
+    first = [table for table in report.tables if table.section == "overview"] + report.leaderboards
+    lines = ["# capsbench report", *(text for paragraph in report.overview for text in ("", escape(paragraph)))]
+    lines += [text for table in first for text in section(table, "##")]
     overview = [*map(str, report.answers), *(f"Left out: {problem}" for problem in report.problems)]
     lines += ["", "## Questions", "", *(f"- {escape(text)}" for text in overview)] if overview else []
-    others = [table for table in report.tables if table not in report.leaderboards]
+    others = [table for table in report.tables if table not in first]
     for study in report.studies:
         own = [text for table in others if table.study is study for text in section(table, "###")]
         if paragraphs := report.methods_by_study.get(study):
@@ -82,6 +84,7 @@ def to_json(report: Report) -> str:
     ]
     studies = [s.statement.model_dump() | {"status": s.status, "protocol": s.protocol} for s in report.studies]
     content = {
+        "overview": report.overview,
         "studies": studies,
         "answers": [answer._asdict() for answer in report.answers],
         "findings": report.findings,
@@ -101,7 +104,7 @@ FORMATS: dict[str, tuple[str, Callable[[Report], str]]] = {
 
 
 def _summary(report: Report) -> list[str]:
-    return report.findings + [f"Left out: {problem}" for problem in report.problems]
+    return report.overview + report.findings + [f"Left out: {problem}" for problem in report.problems]
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
@@ -109,5 +112,6 @@ def _fields(entry: Entry) -> dict[str, Any]:
     numbers = {
         name: round(value, 6) + 0 for name in ("value", "sd", "n") if (value := getattr(entry, name)) is not None
     }
-    runs = {"run_ids": [record.run_id for _, record in sorted(entry.arm.runs.items())]} if entry.arm else {}
+    ids = [record.run_id for arm in (entry.arm, *entry.against) if arm for _, record in sorted(arm.runs.items())]
+    runs = {"run_ids": ids} if entry.arm else {}
     return {"text": entry.text} | numbers | runs

@@ -1,14 +1,16 @@
 """Tables for a paper. They need the packages booktabs and graphicx."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-from capsbench.report.table import Entry, Table
+from capsbench.console import GAP, column_blocks
+from capsbench.report.table import Entry, Table, pages
 
-ROWS_A_PAGE = 45
+PAGE_CHARACTERS, PAGE_LINES, CHARACTER_EM = 104, 30, 0.5
 BOLD_NOTE = "Bold: among the best, and supported by a verdict."
-COLUMN_CHARACTERS = 58  # a wider table spans both columns of a page
+COLUMN_CHARACTERS = 56  # a wider table spans both columns of a page
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -25,32 +27,50 @@ def escape(text: str) -> str:
 
 
 def latex_table(table: Table, cite: bool = False) -> str:
+    """One that is too wide or too long for a page goes on in further tables."""
+
     def label(entry: Entry) -> str:
         return escape(entry.text) + (rf"~\cite{{{entry.cite}}}" if cite and entry.cite else "")
 
+    plain = [[entry.text for entry in row] for row in table.rows]
     columns = list(zip(*table.rows, strict=True))
     texts = [list(map(label, own)) if n < table.labels else _aligned(own) for n, own in enumerate(columns)]
-    rows = [" & ".join(row) + r" \\" for row in zip(*texts, strict=True)]
-    width = sum(
-        2 + max(len(name), *(len(e.text) for e in own)) for name, own in zip(table.columns, columns, strict=True)
-    )
-    environment = "table*" if width > COLUMN_CHARACTERS else "table"
     bold = [BOLD_NOTE] if any(entry.is_best for own in columns for entry in own) else []
-    lines = []
-    for start in range(0, len(rows), ROWS_A_PAGE):
-        caption = escape(" ".join([f"{table.title}{', continued' if start else ''}.", *table.notes, *bold]))
-        key = f"tab:{table.name}-{start // ROWS_A_PAGE + 1}" if start else f"tab:{table.name}"
-        lines += [rf"\begin{{{environment}}}[tbp]", r"\centering", rf"\caption{{{caption}}}", rf"\label{{{key}}}"]
-        lines += [r"\smallskip", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-        lines += [r"\renewcommand{\bfdefault}{b}% bold digits as wide as the others"] if bold else []
-        lines += [rf"\begin{{tabular}}{{{'l' * len(columns)}}}", r"\toprule"]
-        lines += [" & ".join(map(escape, table.columns)) + r" \\", r"\midrule", *rows[start : start + ROWS_A_PAGE]]
-        lines += [r"\bottomrule", r"\end{tabular}}", rf"\end{{{environment}}}"]
+    floats: list[str] = []
+    for widths in column_blocks(table.columns, plain, table.labels, PAGE_CHARACTERS):
+        heights = [max(len(textwrap.wrap(row[n], width)) for n, width in widths.items()) for row in plain]
+        head = " & ".join(_cell(escape(name := table.columns[n]), name, width, "b") for n, width in widths.items())
+        for page in pages(heights, PAGE_LINES):
+            rows = [
+                " & ".join(_cell(texts[n][row], plain[row][n], width, "t") for n, width in widths.items())
+                for row in page
+            ]
+            caption = [f"{table.title}, continued."] if floats else [f"{table.title}.", *table.notes, *bold]
+            key = f"{table.name}-{len(floats) + 1}" if floats else table.name
+            floats.append(_float(escape(" ".join(caption)), key, head, rows, list(widths.values())))
+    return "".join(floats)
+
+
+def _float(caption: str, key: str, head: str, rows: Sequence[str], widths: Sequence[int]) -> str:
+    environment = "table*" if sum(widths) + GAP * len(widths) > COLUMN_CHARACTERS else "table"
+    lines = [rf"\begin{{{environment}}}[tbp]", r"\centering", rf"\caption{{{caption}}}", rf"\label{{tab:{key}}}"]
+    lines += [r"\smallskip\footnotesize\setlength{\tabcolsep}{4pt}"]
+    lines += [r"\renewcommand{\bfdefault}{b}% bold digits as wide as the others"]
+    lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
+    lines += [rf"\begin{{tabular}}{{{'l' * len(widths)}}}", r"\toprule", rf"{head} \\", r"\midrule"]
+    lines += [*(rf"{row} \\" for row in rows), r"\bottomrule", r"\end{tabular}}", rf"\end{{{environment}}}"]
     return "\n".join(lines) + "\n"
 
 
+def _cell(text: str, plain: str, width: int, side: str) -> str:
+    if len(plain) <= width:
+        return text
+    return rf"\parbox[{side}]{{{CHARACTER_EM * (width + 1):.1f}em}}{{\raggedright\strut {text}\strut}}"
+
+
 def latex_figure(name: str, caption: str) -> str:
-    lines = [r"\begin{figure}[tbp]", r"\centering", rf"\includegraphics[width=\columnwidth]{{{name}}}"]
+    lines = [r"\begin{figure}[tbp]", r"\centering"]
+    lines.append(rf"\includegraphics[width=\columnwidth,height=0.85\textheight,keepaspectratio]{{{name}}}")
     return "\n".join([*lines, rf"\caption{{{escape(caption)}}}", rf"\label{{fig:{name}}}", r"\end{figure}"]) + "\n"
 
 

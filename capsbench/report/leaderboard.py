@@ -14,12 +14,14 @@ from capsbench.report.evidence import evidence_of
 from capsbench.report.speed import by_coverage, step_time_ratio
 from capsbench.report.table import BLANK, Entry, Table, in_points, signed, slug
 from capsbench.report.verdicts import rule_note
+from capsbench.settings.names import spoken
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.boards import Board, ByDataset, boards
 from capsbench.verdicts.statistics import BETTER, LEAST_SEEDS, WORSE
 from capsbench.verdicts.studies import JudgedStudy
 
 MARKS = {BETTER: "†", WORSE: "‡"}
+IN_BRIEF = GAIN, LEVEL, TIME = "Gain (points)", "Cannot be told from", "Step time"
 
 
 def placing(study: JudgedStudy) -> str:
@@ -77,20 +79,23 @@ def _board_table(board: Board, study: JudgedStudy, times: dict[Arm, float]) -> T
     for label in dict.fromkeys([*board.places, *sorted(board.rows.keys() - waiting)]):
         own = list(board.rows[label].values())
         rank, gain, level = _standing(board, label)
+        if gain.value is not None:
+            gain = gain._replace(arm=own[0], against=(*own[1:], *board.rows[study.baseline].values()))
         name = Entry(label, cite=next(iter(citations([own[0].settings.method])), None))
         rows.append([rank, name, gain, level, *map(scored, map(board.rows[label].get, datasets)), *_costs(own, times)])
+    baseline = spoken(study.baseline)
     notes = [
-        f"Rows are ordered by their gain over {study.baseline}, in points: the mean over the data sets, with its 95% "
-        "interval. Level with: the ranks that a row is not shown to differ from, after Holm's correction over all "
-        f"pairs. Test accuracy (%) is the mean ± the standard deviation over {seeds} seeds. {rule_note(comparisons)}",
-        f"Step time: over {study.baseline}'s, as the median over the data sets. Parameters: on the first data set, "
-        "without the decoder. Forced uniform: the change in accuracy on each data set when the trained network's "
-        f"couplings are made uniform. {protocol_note(arms)}",
+        f"Rows are ordered by their gain over {baseline}: the mean over the data sets, with its 95% interval. Beside "
+        "it are the ranks that a row is not shown to differ from, after Holm's correction over all pairs. Test "
+        f"accuracy (%) is the mean ± the standard deviation over {seeds} seeds. {rule_note(comparisons)}",
+        f"Step time is a multiple of that of {baseline}, as the median over the data sets. Parameters are counted on "
+        "the first data set, without the decoder. The last column says how much a trained network relies on its "
+        f"routing: what it loses, on average, if its couplings are made uniform. {protocol_note(arms)}",
     ]
     if entrant := study.statement.entrant:
         notes.append(f"† {entrant} is better, and ‡ worse, after Holm's correction over its comparisons there.")
     notes += [f"Not run yet: {listed(waiting)}."] if waiting else []
-    columns = ["Rank", "Router", "Gain", "Level with", *datasets, "Step time", "Parameters", "Forced uniform"]
+    columns = ["Rank", "Router", GAIN, LEVEL, *datasets, TIME, "Parameters", "Points lost if uniform"]
     version = f", version {study.statement.version}" if study.statement.version else ""
     provisional = " (provisional, since runs are missing)" if any(arm.unfilled for arm in arms) else ""
     title = f"Leaderboard{f' for {board.kind}' if board.kind else ''}{version}{provisional}"
@@ -125,14 +130,13 @@ def own_citation(version: int | None) -> str:
 
 
 def _costs(arms: Sequence[Arm], relative: dict[Arm, float]) -> list[Entry]:
-    def lost(arm: Arm) -> str:
-        changes = [e.uniform_accuracy - e.accuracy for e in evidence_of(arm) if e.uniform_accuracy is not None]
-        return signed(100 * fmean(changes), 1) if changes else BLANK
-
+    found = (own for arm in arms for own in evidence_of(arm) if not arm.is_control)
+    losses = [100 * (own.accuracy - own.uniform_accuracy) for own in found if own.uniform_accuracy is not None]
+    lost = Entry(signed(fmean(losses), 1).removeprefix("+"), fmean(losses)) if losses else Entry(BLANK)
     times = [relative[arm] for arm in arms if arm in relative]
     count = arms[0].done[0].classifier_parameters if arms[0].done else None
     time = Entry(f"{median(times):.2f}×", median(times)) if times else Entry(BLANK)
-    return [time, Entry(f"{count:,}", count) if count else Entry(BLANK), Entry(", ".join(map(lost, arms)))]
+    return [time, Entry(f"{count:,}", count) if count else Entry(BLANK), lost]
 
 
 @cache

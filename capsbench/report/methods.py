@@ -1,6 +1,6 @@
 """A methods section in prose, written from the records."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from capsbench.console import counted, listed
 from capsbench.records.tuning import RATIO
@@ -26,7 +26,8 @@ def methods(study: JudgedStudy) -> list[str]:
     sentences = [
         f"We compared {listed(list(dict.fromkeys(arm.label for arm in arms)))}.",
         *(sentence for part in (_network, _data, _training) for sentence in _on_each(plainest, part)),
-        _tuning(arms),
+        *_tuning(arms),
+        *(f"For each router, {name} was chosen by its mean validation accuracy." for name in arms[0].selected),
         f"Each was trained with {seeds} seed{'' if seeds == '1' else 's'}. At a given seed, all share the split, the "
         "order of the batches, the augmentation and the starting weights of their common layers. The model of the last "
         "step was scored, so the test set chose nothing.",
@@ -97,11 +98,11 @@ def _training(arm: Arm) -> str:
     )
 
 
-def _tuning(arms: Sequence[Arm]) -> str:
-    if not (tunings := [arm.tuning for arm in arms if arm.tuning]):
-        return f"Nothing was tuned, and the peak learning rate was {_distinct(typed(arm.settings.lr) for arm in arms)}."
-    if not tunings[0].is_search:
-        return f"For each router, {tunings[0].setting} was chosen by its mean validation accuracy."
+def _tuning(arms: Sequence[Arm]) -> Iterator[str]:
+    if not any(arm.tuning for arm in arms):
+        yield f"No rate was tuned, and the peak learning rate was {_distinct(typed(arm.settings.lr) for arm in arms)}."
+    if not (tunings := [arm.tuning for arm in arms if arm.tuning and arm.is_searched]):
+        return
     proxies = _distinct(assignments(tuning.proxy) for tuning in tunings if tuning.proxy)
     rates = f"three peak learning rates a factor of {RATIO} apart"
     how = f"from {rates}, and from more while the best lay at an edge"
@@ -111,9 +112,9 @@ def _tuning(arms: Sequence[Arm]) -> str:
             "option that it allows at the best point so far, and then the rates nearest to the best"
         )
     within = " within each fold" if arms[0].settings.folds and not tunings[0].is_across_folds else ""
-    return f"Each was tuned{within} on validation images, at a seed that was kept for that, {how}." + (
-        f" Some searches ran with {proxies}." if proxies else ""
-    )
+    yield f"Each was tuned{within} on validation images, at a seed that was kept for that, {how}."
+    if proxies:
+        yield f"Some searches ran with {proxies}."
 
 
 def _environment(arms: Sequence[Arm]) -> str:
@@ -126,14 +127,14 @@ def _environment(arms: Sequence[Arm]) -> str:
 
 def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
     def settings(arm: Arm) -> str:
-        apart = ["router", "dataset", "preset", "seed", arm.tuning and arm.tuning.setting]
+        apart = ["router", "dataset", "preset", "seed", arm.tuning and "lr", *arm.selected]
         apart += [] if "momentum" in arm.settings.extension("optimiser").declared("takes", ()) else ["momentum"]
         return assignments({n: arm.value_of(n) for n in CHOICES if n not in apart and arm.settings.takes(n)})
 
     sentences = ["In full.", *_on_each(plainest, settings)]
     for label, own in group(arms, lambda arm: arm.label).items():
         start = {"weight_std": "calibrated"} if own[0].settings.capsule_layers > 1 else {}
-        chosen = [f"{_chosen(arm)} on {arm.dataset}" for arm in own if arm.tuning]
+        chosen = [f"{_chosen(arm)} on {arm.dataset}" for arm in own if arm.tuning or arm.selected]
         if facts := ", ".join(filter(None, [assignments(own[0].options | start), *chosen])):
             sentences.append(f"For {label}: {facts}.")
     records = [record for arm in arms for record in arm.done]
@@ -148,8 +149,8 @@ def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
 
 
 def _chosen(arm: Arm) -> str:
-    assert arm.tuning
-    return qualified(assignments({arm.tuning.setting: arm.value_of(arm.tuning.setting)}), arm.tuning.chosen)
+    names = [*(["lr"] if arm.tuning else []), *arm.selected]
+    return qualified(assignments({name: arm.value_of(name) for name in names}), arm.tuning.chosen if arm.tuning else {})
 
 
 def _distinct(texts: Iterable[str]) -> str:

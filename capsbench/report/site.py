@@ -10,6 +10,8 @@ from capsbench.report.build import Report
 from capsbench.report.explorer import explorer_page
 from capsbench.report.pages import render
 from capsbench.report.table import Entry, Table, file_stem, slug
+from capsbench.settings.definition import EXTENSIBLE
+from capsbench.verdicts.arms import Arm
 from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 FOLDS = {
@@ -20,7 +22,8 @@ FOLDS = {
     "Cost": ("cost",),
 }
 FOLD_OF_FIGURE = {"probe": "Attacks and corruptions", "throughput": "Cost", "assignment": "What routing does"}
-OTHER_PAGES = {"The papers' claims": ("claims", "not-run"), "Benchmarks": ("bench",), "Tuning": ("tuning",)}
+CLAIMS, LOOSE, EXPLORER = "The papers' claims", "Exploratory runs", "Routing explorer"
+OTHER_PAGES = {CLAIMS: ("claims", "not-run"), "Benchmarks": ("bench",), "Tuning": ("tuning",)}
 
 
 class Picture(NamedTuple):
@@ -48,6 +51,7 @@ class StudyPart(NamedTuple):
     top: Block
     drawn: list[Picture]  # by its runs
     folds: list[Block]
+    names: dict[str, str]
 
 
 def site_pages(report: Report, pictures: Sequence[Picture], reproduce: str) -> Iterator[tuple[str, str]]:
@@ -60,26 +64,41 @@ def site_pages(report: Report, pictures: Sequence[Picture], reproduce: str) -> I
     others = [Block(title, [t for t in report.tables if t.section in own]) for title, own in OTHER_PAGES.items()]
     others[-1].pictures = [picture for picture in pictures if picture.study is None]
     others, explored = [block for block in others if block.tables], _explored(report)
-    titles = ["Routing explorer"] if explored else []
-    titles += [block.title for block in others]
-    titles += ["Exploratory runs"] if loose and declared else []
-    links = {"Questions": "index.html"} | {title: f"{slug(title.replace(chr(39), ''))}.html" for title in titles}
+    titles = [
+        *([EXPLORER] if explored else []),
+        *(block.title for block in others),
+        *([LOOSE] * bool(loose and declared)),
+    ]
+    suites = sorted(
+        (part.study for part in declared if part.study.is_ranked), key=lambda own: own.statement.version or 0
+    )
+    links = {"The answer": "index.html"} | ({"Leaderboard": files[suites[-1].name]} if suites else {})
+    links |= {title: f"{slug(title.replace(chr(39), ''))}.html" for title in titles}
+    tables = {table.name: table for table in report.tables}
 
     def page(template: str, title: str, **content: Any) -> str:
         return render(template, title=title, links=links, runs=_RunsBehind(reproduce), **content)
 
     yield (
         "index.html",
-        page("index.html", "Does routing help?", report=report, files=files, parts=[] if declared else loose),
+        page(
+            "index.html",
+            "Does routing help?" if "leaders" in tables else "Results",
+            report=report,
+            tables=tables,
+            files=files,
+            parts=[] if declared else loose,
+            names=_names([arm for study in report.studies for arm in study.arms if arm.done]),
+        ),
     )
     for part in declared:
         yield files[part.study.name], page("studies.html", part.study.question, parts=[part])
     for block in others:
         yield links[block.title], page("tables.html", block.title, block=block)
-    if loose and declared:
-        yield links["Exploratory runs"], page("studies.html", "Exploratory runs", parts=loose)
+    if LOOSE in links:
+        yield links[LOOSE], page("studies.html", LOOSE, parts=loose)
     if explored:
-        yield links["Routing explorer"], explorer_page(explored, links)
+        yield links[EXPLORER], explorer_page(explored, links)
 
 
 def _study_part(study: JudgedStudy, report: Report, pictures: Sequence[Picture]) -> StudyPart | None:
@@ -102,7 +121,15 @@ def _study_part(study: JudgedStudy, report: Report, pictures: Sequence[Picture])
         top,
         [picture for picture in pictures if picture.study is study and not picture.is_chart],
         [block for block in blocks if block.tables or block.pictures or block.paragraphs],
+        _names(study.arms),
     )
+
+
+def _names(arms: Sequence[Arm]) -> dict[str, str]:
+    """What each router and data set is, as its own file says."""
+    methods = {arm.name or arm.settings.method: arm.settings.method_extension for arm in arms}
+    datasets = {arm.settings.dataset: arm.settings.extension("dataset") for arm in arms}
+    return {name: text.replace("`", "") for name, own in (methods | datasets).items() if (text := own.summary)}
 
 
 def _explored(report: Report) -> list[tuple[Record, Couplings]]:
@@ -116,30 +143,30 @@ def _explored(report: Report) -> list[tuple[Record, Couplings]]:
 
 
 class _RunsBehind:
-    """What a page shows when a number is clicked. Each seed's value is that number's own."""
+    """What a page shows when a number is clicked: every arm that it is computed from."""
 
     def __init__(self, reproduce: str) -> None:
         self.reproduce = reproduce
-        self.arms: dict[tuple[str, ...], int] = {}
+        self.arms: dict[Arm, int] = {}
         self.entries: list[Mapping[str, Any]] = []
 
     def add(self, entry: Entry, table: Table, column: str) -> int:
-        arm = entry.arm
-        assert arm
-        runs = (
-            f"{self.reproduce} {r.run_id}  # seed {seed}{'' if r.status == 'done' else f', {r.status}'}"
-            for seed, r in sorted(arm.runs.items())
-        )
-        own = f"{arm.router} on {arm.dataset}, {arm.protocol}", arm.command(arm.seeds), "\n".join(runs)
+        arms = [self.arms.setdefault(arm, len(self.arms)) for arm in (entry.arm, *entry.against) if arm]
         values = ", ".join(f"seed {seed}: {value:.4g}" for seed, value in entry.by_seed.items())
-        self.entries.append(
-            {
-                "arm": self.arms.setdefault(own, len(self.arms)),
-                "what": f"{table.heading}, {column}: {entry.text}",
-                "seeds": values,
-            }
-        )
+        self.entries.append({"arms": arms, "what": f"{table.heading}, {column}: {entry.text}", "seeds": values})
         return len(self.entries) - 1
 
     def content(self) -> dict[str, Any]:
-        return {"arms": list(self.arms), "entries": self.entries}
+        return {"arms": list(map(self._about, self.arms)), "entries": self.entries}
+
+    def _about(self, arm: Arm) -> dict[str, str]:
+        """Only its records hold a user's own code, so only `reproduce` can train such an arm on another machine."""
+        has_code = any(arm.settings.extension(kind).source for kind in EXTENSIBLE)
+        is_shipped = not (has_code or arm.settings.data_path) and arm.dataset == arm.settings.dataset
+        runs = (
+            f"{self.reproduce} {r.run_id}{' --trust-source' * has_code}  # seed {seed}: "
+            + (f"{r.metrics.test_accuracy:.2%}" if r.metrics else r.status)
+            for seed, r in sorted(arm.runs.items())
+        )
+        title = f"{arm.router} on {arm.dataset}, {arm.protocol}"
+        return {"title": title, "matrix": arm.command(arm.seeds) if is_shipped else "", "reproduce": "\n".join(runs)}

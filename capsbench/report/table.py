@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from capsbench.settings.definition import digest
 from capsbench.verdicts.arms import Arm, dataset_order, group
+from capsbench.verdicts.comparisons import Comparison
 from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 BLANK = "n/a"
@@ -15,6 +16,7 @@ LONGEST_SLUG = 120
 METHODS = "methods"
 # The parts of a report that can be asked for, each with how its tables' names start.
 SECTIONS = {
+    "overview": ("leaders",),
     "leaderboard": ("leaderboard",),
     "accuracy": ("accuracy", "assignment", "affine", "reconstruction"),
     "verdicts": ("verdicts",),
@@ -37,6 +39,7 @@ class Entry(NamedTuple):
     sd: float | None = None
     n: int | None = None
     arm: Arm | None = None
+    against: tuple[Arm, ...] = ()  # the other arms that the number is computed from
     is_best: bool = False  # and a verdict supports that
     cite: str | None = None  # a key in references.bib
     by_seed: Mapping[int, float] = {}  # what `value` is the mean of
@@ -82,6 +85,16 @@ def file_stem(study: JudgedStudy) -> str:
     return slug(f"study {study.name} {digest(study.name)[:6]}")
 
 
+def pages(heights: Sequence[float], room: float) -> list[list[int]]:
+    """The numbers of the things that go on each page."""
+    found: list[list[int]] = []
+    for number, height in enumerate(heights):
+        if not found or sum(heights[n] for n in found[-1]) + height > room:
+            found.append([])
+        found[-1].append(number)
+    return found
+
+
 def signed(value: float, digits: int = 2) -> str:
     return f"{round(value, digits) + 0.0:+.{digits}f}".replace("-", "−")
 
@@ -89,6 +102,12 @@ def signed(value: float, digits: int = 2) -> str:
 def in_points(interval: tuple[float, float]) -> str:
     """An end that rounds to zero gets another digit, since a verdict rests on which side it lies."""
     return "[{}, {}]".format(*(signed(100 * end, 2 if round(100 * end, 2) or not end else 3) for end in interval))
+
+
+def difference(comparison: Comparison, with_interval: bool = False) -> Entry:
+    arm, control, estimate, *_ = comparison
+    text = signed(mean := 100 * estimate.mean) + (f" {in_points(estimate.interval)}" if with_interval else "")
+    return Entry(text, mean, n=estimate.seeds, arm=arm, against=(control,)) if estimate.seeds else Entry(BLANK)
 
 
 def summary(arm: Arm, column: str, scale: float = 100, digits: int = 2, full: bool = False) -> Entry:

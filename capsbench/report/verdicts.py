@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from capsbench.records.schema import Record
 from capsbench.report.accuracy import protocol_note
-from capsbench.report.table import BLANK, Entry, Table, in_points, signed
+from capsbench.report.table import BLANK, Entry, Table, difference, in_points
 from capsbench.settings.wording import typed
 from capsbench.verdicts.arms import group
 from capsbench.verdicts.comparisons import AFTERWARDS, EXTENDED, PERHAPS_NEGLIGIBLE, RATE_SENSITIVE, Comparison
@@ -23,6 +23,7 @@ MARKS = {
 }
 FOLDS_NOTE = "Each seed tests on another fold, so t-tests are paired by seed, with Nadeau and Bengio's correction."
 WORLDS_NOTE = "Where each seed draws its own world, t-tests are paired by seed."
+PROBES_NOTE = "Under a probe, Welch's test counts the seeds' spread alone."
 WELCH_NOTES = {
     True: "Welch's test counts the seeds' spread and the test set's own noise.",
     False: "Welch's test counts the seeds' spread alone where runs did not keep which images they got right.",
@@ -64,13 +65,7 @@ def probe_verdict_table(comparisons: Sequence[Comparison], margin: str, name: st
 
 def rule_note(comparisons: Sequence[Comparison]) -> str:
     """Which tests gave these their verdicts."""
-    notes = dict.fromkeys(
-        (FOLDS_NOTE if c.arm.settings.folds else WORLDS_NOTE)
-        if are_paired(c[:2])
-        else WELCH_NOTES[counts_test_set(c[:2])]
-        for c in comparisons
-        if c.seeds
-    )
+    notes = dict.fromkeys(_test_of(comparison) for comparison in comparisons if comparison.seeds)
     return " ".join([*notes, "Every run counts: a collapsed one as it scored, and a diverged one as chance."])
 
 
@@ -79,15 +74,20 @@ def seeds_to_decide(comparison: Comparison) -> str | None:
     return None if not seeds else f"about {seeds}" if seeds < MOST_SEEDS else f"over {MOST_SEEDS - 1}"
 
 
+def _test_of(comparison: Comparison) -> str:
+    if are_paired(comparison[:2]):
+        return FOLDS_NOTE if comparison.arm.settings.folds else WORLDS_NOTE
+    return PROBES_NOTE if comparison.probe else WELCH_NOTES[counts_test_set(comparison[:2])]
+
+
 def _row(comparison: Comparison) -> list[Entry]:
     arm, control, estimate, verdict, *_ = comparison
-    seeds, mean = estimate.seeds, 100 * estimate.mean
-    row = [Entry(arm.dataset), Entry(arm.label), Entry(control.label, arm=control), Entry(str(seeds), seeds)]
-    row.append(Entry(signed(mean), mean, n=seeds, arm=arm) if seeds else Entry(BLANK))
+    row = [*map(Entry, (arm.dataset, arm.label, control.label)), Entry(str(estimate.seeds), estimate.seeds)]
+    row.append(difference(comparison))
     if verdict is None:
         return [*row, Entry(BLANK), Entry(BLANK), Entry(comparison.wording)]
     p = f"{verdict.p:.3f}" if verdict.p >= 0.001 else "< 0.001"
-    return [*row, Entry(in_points(estimate.interval)), Entry(p, verdict.p), Entry(comparison.wording, arm=arm)]
+    return [*row, Entry(in_points(estimate.interval)), Entry(p, verdict.p), Entry(comparison.wording)]
 
 
 def _power(comparison: Comparison) -> list[Entry]:

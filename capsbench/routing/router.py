@@ -73,6 +73,7 @@ class Router(PicklesWithSource, nn.Module):
 
     recipe: ClassVar[dict[str, Any]] = {}  # options that runs start from, in place of the defaults above
     tunable: ClassVar[dict[str, list[Any]]] = {}  # options or "loss", and the values that tuning may try
+    is_control: ClassVar[bool] = False  # True if it does not route, so that no report credits its gain to routing
     needs_grid: ClassVar[bool] = False  # True if it cannot run on children that lie on none
     capturable: ClassVar[bool] = True  # False if Python state or branches on values steer `route`
     normalised_over: ClassVar[Literal["parents", "children"] | None] = "parents"  # where its couplings sum to 1

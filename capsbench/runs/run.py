@@ -28,6 +28,7 @@ from capsbench.runs.scoring import score
 from capsbench.runs.tensors import load_checkpoint, save_checkpoint
 from capsbench.settings.definition import Settings
 from capsbench.stop import Stop, Stopped
+from capsbench.training.contention import Contention
 from capsbench.training.device import configured, find_device
 from capsbench.training.loop import NotFinite, Training, task_of
 from capsbench.training.memory import explaining_memory
@@ -155,7 +156,7 @@ def _describe(record: Record, splits: Splits, device: torch.device, is_shared: b
         origins=dict(dataset.origin.splits),
     )
     earlier, record.environment = record.environment, environment(device, is_shared)
-    if earlier and earlier.hardware != record.environment.hardware:  # its speed is then no one device's
+    if earlier and earlier.hardware != record.environment.hardware:  # it was shared, or was another device
         record.environment.hardware.shared = True
 
 
@@ -184,10 +185,13 @@ def _warm_up(
 def _train(
     training: Training, record: Record, folder: RunFolder, checkpoint_seconds: float, stop: Stop, observe: Observer
 ) -> None:
-    saved, published = time.monotonic(), -math.inf
+    assert record.environment
+    hardware, contention = record.environment.hardware, Contention(training.device)
+    saved, published, was_shared = time.monotonic(), -math.inf, hardware.shared
     while not training.finished:
         stop.check()
         training.advance(min(1.0, checkpoint_seconds))
+        hardware.shared = was_shared or contention.is_felt()
         if time.monotonic() - saved >= checkpoint_seconds:
             save_checkpoint(folder, record, training.state())
             saved = time.monotonic()

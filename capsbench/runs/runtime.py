@@ -17,7 +17,7 @@ class Runtime:
     device: Annotated[str | None, "cuda, cuda:N, mps or cpu. By default the first that is there."] = None
     deterministic: Annotated[bool, "On a GPU, use repeatable kernels only."] = False
     compile: Annotated[bool | None, "torch.compile. By default on CUDA, from 100,000 steps."] = None
-    shared_device: Annotated[bool, "Other work uses the device: keep its speeds out of tables."] = False
+    shared_device: Annotated[bool, "Keep its speeds out of tables, even if no other work is seen."] = False
     checkpoint_seconds: Annotated[float, "Time between checkpoints. By default 30."] = 30
     kernels: tuple[str, ...] | None = None  # a record's, to train on its CPU back end and not on the fastest
 

@@ -22,6 +22,13 @@ def builtin_datasets() -> tuple[str, ...]:
     return tuple(sorted(builtin("dataset"), key=lambda name: Extension("dataset", name).declared("column", 99)))
 
 
+def spoken(label: str, is_subject: bool = False) -> str:
+    """In a sentence, `none` would read as "nothing"."""
+    if label.partition(" ")[0] != BASELINE:
+        return label
+    return ("the no-routing baseline" if is_subject else "no routing") + label.removeprefix(BASELINE)
+
+
 def controls() -> list[str]:
     """The built-in networks that have no router. Each is a row of the tables, as a router is."""
     return [name for name in builtin("model") if "router" not in Extension("model", name).declared("takes", ())]

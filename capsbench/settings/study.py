@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from capsbench.console import counted, listed
 from capsbench.errors import UserError, invalid, unknown
 from capsbench.settings.choices import OPTION, SHORTHANDS, Choices, check_choice, literal
-from capsbench.settings.definition import CHOICES, EXTENSIBLE, TUNING_SEED
+from capsbench.settings.definition import CHOICES, EXTENSIBLE
 
 MAX_CELLS = 100_000
 MAX_FILE_BYTES = 1_000_000
@@ -168,12 +168,10 @@ def _every_fold(grid: Grid) -> Grid:
 
 
 def _checked(grid: Grid, overrides: Grid) -> Grid:
-    if TUNING_SEED in grid["seed"] and True in grid.get(TUNE, ()):
-        raise UserError(f"The seed {TUNING_SEED} is kept for tuning.")
+    if grid.keys() & {TUNE_ON, TRIALS}:
+        grid.setdefault(TUNE, [True])
     if "lr" in grid and True in grid.get(TUNE, ()):
         raise UserError("Tuning chooses lr, so it cannot be given too. Leave it out, or pass --no-tune.")
-    if (idle := sorted(grid.keys() & {TUNE_ON, TRIALS})) and TUNE not in grid:
-        raise UserError(f"{idle[0]} needs tune = true, or --tune.")
     if TUNE_ON in grid and TUNE_ON not in overrides:  # an axis that is replaced is replaced for the tuning too
         grid[TUNE_ON] = [{name: value for name, value in grid[TUNE_ON][0].items() if name not in overrides}]
     return grid

@@ -24,13 +24,13 @@ from capsbench.runs.environment import device_name
 from capsbench.runs.prepare import prepare, simplified
 from capsbench.runs.resolve import all_options, each_that_can_run, resolve_leniently
 from capsbench.settings.choices import OPTION, Choices, router_options
-from capsbench.settings.definition import Settings
+from capsbench.settings.definition import TUNING_SEED, Settings
 from capsbench.settings.presets import FAIR_PRESETS
 from capsbench.settings.study import TRIALS, TUNE, TUNE_ON, USUAL_TRIALS, Study, beside, combinations
 from capsbench.training.loop import task_of
 from capsbench.training.measuring import matmul_rate
 from capsbench.training.schedule import Schedule
-from capsbench.verdicts.arms import arms_of, dataset_names
+from capsbench.verdicts.arms import arms_of, dataset_names, group, without
 from capsbench.verdicts.claims import CLAIMS
 from capsbench.verdicts.pairing import completed
 
@@ -49,17 +49,18 @@ def plan_study(study: Study, bf16: bool) -> Plan:
     effective = {"router"}  # every study has routers, even one of a network that takes none
     messages: dict[str, str] = {}
 
-    def rows_of(choices: Choices, seeds: Sequence[int]) -> list[Row]:
-        tune, proxy, trials = choices.pop(TUNE, False), choices.pop(TUNE_ON, {}), choices.pop(TRIALS, USUAL_TRIALS)
-        settings, idle = resolve_leniently(choices, bf16)
+    def row_of(cell: Choices, seeds: Sequence[int]) -> tuple[Row, Choices]:
+        settings, idle = resolve_leniently(choices := without(cell, TUNE, TUNE_ON, TRIALS), bf16)
         effective.update(choices.keys() - idle.keys())
         messages.update(idle)
         row = Row(settings=settings, router_options=all_options(settings), seeds=list(seeds))
         row.is_published = settings.method in study.published and not router_options(choices)
-        return _tuned(row, choices | proxy, trials, bf16) if tune else [row]
+        return row, cell
 
-    cells = (partial(rows_of, choices, grid["seed"]) for grid in study.grids for choices in combinations(grid))
-    rows = [row for own in each_that_can_run(cells) for row in own]
+    cells = each_that_can_run(partial(row_of, c, grid["seed"]) for grid in study.grids for c in combinations(grid))
+    arms_on = group({repr(row.settings): row.settings for row, _ in cells}.values(), lambda own: own.data_reference)
+    is_comparison = any(own[1:] for own in arms_on.values())
+    rows = [own for row, cell in cells for own in _tuned(row, cell, is_comparison, bf16)]
     if ignored := sorted(messages.keys() - effective):
         raise UserError(messages[ignored[0]])
     if others := [name for name in study.claims if name not in CLAIMS]:
@@ -69,16 +70,20 @@ def plan_study(study: Study, bf16: bool) -> Plan:
     return Plan(study=completed(study, arms), declared=datetime.now(UTC), rows=rows)
 
 
-def _tuned(row: Row, choices: Choices, trials: int, bf16: bool) -> list[Row]:
-    """Each fold has a search of its own, since one fold's validation images are another's test images."""
-    searched = resolve_leniently(choices, bf16)[0]
-    row.tuned_on, row.trials, row.alternatives = (
-        searched,
-        trials,
-        _alternatives(searched, choices, bf16) if trials else [],
-    )
+def _tuned(row: Row, cell: Choices, is_comparison: bool, bf16: bool) -> list[Row]:
+    """By default a comparison is tuned, unless its rate is given, or is part of a paper's recipe."""
+    is_free = "lr" not in cell and row.settings.preset in FAIR_PRESETS and row.settings.validation
+    if not cell.get(TUNE, is_comparison and is_free):
+        return [row]
+    if TUNING_SEED in row.seeds:
+        raise UserError(f"The seed {TUNING_SEED} is kept for tuning.")
+    choices = without(cell, TUNE, TUNE_ON, TRIALS) | cell.get(TUNE_ON, {})
+    row.tuned_on = searched = resolve_leniently(choices, bf16)[0]
+    row.trials = cell.get(TRIALS, USUAL_TRIALS)
+    row.alternatives = _alternatives(searched, choices, bf16) if row.trials else []
     if not searched.folds:
         return [row]
+    # Each fold has a search of its own, since one fold's validation images are another's test images.
     folds = {seed: searched.model_copy(update={"fold": seed}) for seed in row.seeds}
     return [row.model_copy(update={"seeds": [seed], "tuned_on": own}) for seed, own in folds.items()]
 
@@ -134,7 +139,7 @@ def _check_proxy(proxy: Settings, row: Row, data_dir: Path) -> None:
     if not prepare(proxy, data_dir).validation_images:
         raise UserError(
             f"Tuning goes by validation images, and these settings hold none of {proxy.dataset} out. "
-            "It takes --validation true, and at least ten training images."
+            "It takes --validation true, and at least ten training images. Or give --no-tune."
         )
     short, whole = (_schedule(run, _size_of(run, data_dir)[1]).total_steps for run in (proxy, row.settings))
     if row.trials and short < (least := math.ceil(LEAST_PROXY * whole)):

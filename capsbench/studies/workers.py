@@ -47,10 +47,9 @@ class Watcher:
         for folder in folders:
             if (record := self._read(folder)) and record.status == "running":
                 if folder not in self.tasks:
-                    self.tasks[folder] = self.bar.add_task(
-                        record.title, total=record.total_steps, completed=record.step
-                    )
-                self.bar.update(self.tasks[folder], completed=record.step)
+                    self.tasks[folder] = self.bar.add_task("", total=record.total_steps, completed=record.step)
+                doing = f"{record.settings.method} on {record.settings.dataset}, {record.place}"
+                self.bar.update(self.tasks[folder], completed=record.step, description=doing)
                 under_way += record.step / record.total_steps
                 self.mirror(folder, record)
         self.bar.update(self.overall, completed=self.ended + under_way)

@@ -39,3 +39,9 @@ class Progress(Stored):
     loss_curve: Curve = []
     router_curves: dict[str, Curve] = {}  # what the router logged
     matched: Matched | None = None
+
+    @property
+    def place(self) -> str:
+        """For a progress bar."""
+        loss = f", loss {self.loss_curve[-1][1]:.3g}" if self.loss_curve else ""
+        return f"step {self.step:,} of {self.total_steps:,}{loss}"

@@ -1,7 +1,6 @@
 """An arm is one router on one data set under the same settings: its runs differ in nothing but the seed."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,10 +32,9 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Tuning(NamedTuple):
-    """How an arm's settings were chosen on validation images: by `--tune`, or one of them by `--select`."""
+    """How an arm's rate was chosen on validation images: by a search, or by `--select lr`."""
 
-    setting: str
-    scores: Mapping[Any, float | None]  # by value, in order
+    scores: Mapping[float, float | None]  # by rate, in order
     is_search: bool = False
     proxy: Choices = {}  # where the search's runs differ from the arm's
     has_failed: bool = False
@@ -55,6 +53,7 @@ class Arm:
     seeds: set[int]  # that are planned
     runs: dict[int, Record]
     tuning: Tuning | None = None
+    selected: Mapping[str, int] = field(default_factory=dict)  # the setting that `--select` chose, of how many values
     is_published: bool = False  # a rival of an entry
     declared: dict[int, datetime] = field(default_factory=dict)  # when each seed was first planned
     name: str = ""  # of its router, as tables show it
@@ -67,14 +66,23 @@ class Arm:
         found = {"preset": self.settings.preset} | departures(self.settings)
         if self.settings.protocol_version != definition.PROTOCOL_VERSION:
             found["protocol_version"] = self.settings.protocol_version
-        if self.tuning:
-            found["chosen"] = "tuned" if self.tuning.is_search else f"best {self.tuning.setting}"
-        return without(found, "image_size", self.tuning and self.tuning.setting)
+        if chosen := [*(["tuned"] if self.is_searched else []), *(f"best {name}" for name in self.selected)]:
+            found["chosen"] = ", ".join(chosen)
+        return without(found, "image_size", self.tuning and "lr", *self.selected)
 
     @cached_property
     def own_options(self) -> Choices:
         """Where its router departs from the preset."""
-        return without(option_departures(self.settings, self.options), self.tuning and self.tuning.setting)
+        return without(option_departures(self.settings, self.options), *self.selected)
+
+    @property
+    def is_searched(self) -> bool:
+        return bool(self.tuning and self.tuning.is_search)
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it does not route."""
+        return not self.settings.has_router or self.settings.extension("router").declared("is_control", False)
 
     @property
     def protocol(self) -> str:
@@ -144,7 +152,7 @@ class Arm:
     @property
     def caveat(self) -> str:
         """What a verdict on this arm must say of its learning rate."""
-        if not (self.tuning and self.tuning.setting == "lr"):
+        if not self.tuning:
             return "untuned"
         if self.tuning.has_failed:
             return "tuning failed"
@@ -226,7 +234,7 @@ def dataset_names(settings: Iterable[Settings]) -> dict[str, str]:
 
 def _dataset_name(settings: Settings) -> str:
     if earlier := settings.extension("dataset").declared("earlier", {}).get(settings.data_hash[:12]):
-        return f"{settings.dataset}, {earlier}"
+        return f"{settings.dataset} ({earlier})"
     return qualified(settings.dataset, {"image_size": settings.image_size})
 
 
@@ -243,7 +251,7 @@ def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -
         settings = settings.model_copy(update={"lr": chosen.rate}) if chosen else settings
         arm = arms.setdefault(
             (settings.preset, same, repr(choice)),
-            Arm(settings, row.router_options, dataset, set(), {}, tuning, row.is_published),
+            Arm(settings, row.router_options, dataset, set(), {}, tuning, is_published=row.is_published),
         )
         arm.seeds.update(row.seeds)
         arm.declared = (dict.fromkeys(row.seeds, row.declared) if row.declared else {}) | arm.declared
@@ -255,7 +263,6 @@ def _tuning(row: Row, found: Search, index: RunIndex) -> Tuning:
     taken = found.chosen.alternatives if found.chosen else ()
     alike = sorted((trial for trial in found.trials if trial.alternatives == taken), key=lambda trial: trial.rate)
     return Tuning(
-        "lr",
         {trial.rate: validation_score(trial.record) for trial in alike},
         is_search=True,
         proxy=(proxy := _proxy(index.simplest(row.settings), index.simplest(found.settings))),
@@ -270,15 +277,18 @@ def _tuning(row: Row, found: Search, index: RunIndex) -> Tuning:
 
 def select(arms: Sequence[Arm], name: str) -> list[Arm]:
     """Of arms that differ only in the setting `name`, the one with the best validation accuracy."""
-    winners = [arm for arm in arms if arm.tuning]
-    for rivals in group((arm for arm in arms if not arm.tuning), lambda arm: arm.key_without(name)).values():
+    winners = [
+        arm for arm in arms if arm.tuning and name in ("lr", *(n.removeprefix(OPTION) for n in arm.tuning.tuned))
+    ]
+    for rivals in group((arm for arm in arms if arm not in winners), lambda arm: arm.key_without(name)).values():
         ended = sorted((arm for arm in rivals if arm.done or not arm.unfilled), key=lambda arm: arm.rank(name))
         scores = {arm: _validation(arm) for arm in ended} or {rivals[0]: {}}
         shared = set.intersection(*map(set, scores.values()))  # a lucky extra seed must not decide
         means = {arm: fmean([by_seed[seed] for seed in shared or by_seed] or [0]) for arm, by_seed in scores.items()}
         best, ordered = max(means, key=means.__getitem__), list(means)
         by_value = {arm.value_of(name): mean for arm, mean in means.items()}
-        winners.append(replace(best, tuning=Tuning(name, by_value, at_edge=best in (ordered[0], ordered[-1]))))
+        tuning = Tuning(by_value, at_edge=best in (ordered[0], ordered[-1])) if name == "lr" else best.tuning
+        winners.append(replace(best, tuning=tuning, selected={name: len(by_value)}))
     return winners
 
 
@@ -315,7 +325,7 @@ def labelled(arms: Sequence[Arm], baseline: str | None, names: Mapping[str, str]
 
 
 def dataset_order(name: str) -> tuple[int, str]:
-    return (*builtin_datasets(), plain := re.split(r",| \(", name)[0]).index(plain), name
+    return (*builtin_datasets(), plain := name.partition(" (")[0]).index(plain), name
 
 
 def _proxy(own: Settings, searched: Settings) -> Choices:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from capsbench.verdicts.arms import Arm, group
-from capsbench.verdicts.contrasts import contrast
+from capsbench.verdicts.contrasts import contrast, contrast_of
 from capsbench.verdicts.statistics import LEAST_SEEDS, Estimate, judge, weighted_sum
 from capsbench.verdicts.studies import JudgedStudy
 
@@ -58,5 +58,9 @@ def _places(rows: Mapping[str, ByDataset], study: JudgedStudy) -> dict[str, Plac
 
 
 def _gain(ours: ByDataset, theirs: ByDataset) -> Estimate:
-    """The mean over the data sets."""
+    """The mean over the data sets. Where a seed draws their worlds, its runs on them are not independent."""
+    arms = [row[name] for name in ours for row in (ours, theirs)]
+    if all(arm.settings.redraw for arm in arms):
+        weights, images = [1 / len(ours), -1 / len(ours)] * len(ours), sum(arm.test_images for arm in ours.values())
+        return contrast_of([arm.scores for arm in arms], weights, arms, images)
     return weighted_sum([contrast([ours[name], theirs[name]], [1, -1]) for name in ours], [1 / len(ours)] * len(ours))

@@ -1,16 +1,17 @@
 """What the papers conclude, as tests that a shorter study can make."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from capsbench.settings.presets import is_small_network
 from capsbench.verdicts.arms import Arm, group
 from capsbench.verdicts.contrasts import contrast, contrast_of
 from capsbench.verdicts.probes import probe_groups
 from capsbench.verdicts.statistics import LEAST_SEEDS, UNDECIDED, Estimate
 from capsbench.verdicts.studies import JudgedStudy
 
-SUPPORTED, CONTRADICTED = "supported", "contradicted"
+SUPPORTED, CONTRADICTED, UNTESTED = "supported", "contradicted", "untested"
 CONTROL = "cnn-matched"
 LIKE_FAMILIAR = 0.005  # the most that two mean accuracies on familiar digits may differ
 EPSILON, ATTACKED_IMAGES = 0.03, 1000
@@ -58,7 +59,7 @@ CLAIMS = {
         is_attacked=True,
     ),
     "attacks-dynamic": Claim(
-        "So do capsules with dynamic routing",
+        "Capsules with dynamic routing withstand attacks better than a CNN",
         "fashion-mnist",
         {("dynamic", True): 1, (CONTROL, False): -1},
         None,
@@ -69,24 +70,32 @@ CLAIMS = {
 
 
 class Outcome(NamedTuple):
-    claim: Claim
+    study: str
     arms: list[Arm]
     estimate: Estimate
-    verdict: str
+    word: str = UNTESTED
+    remark: str = ""
 
 
-def judge_claims(study: JudgedStudy) -> Iterator[Outcome]:
-    """Those that the study names, and has the arms for."""
-    plain = [arm for arm in study.arms if not arm.own_options]
-    for claim in (CLAIMS[name] for name in study.statement.claims if name in CLAIMS):
-        named = (arm for arm in plain if arm.settings.dataset == claim.dataset)
+def judge_claim(name: str, studies: Sequence[JudgedStudy]) -> list[Outcome]:
+    """In each study that names it and has its arms. The one nearest to the paper's comes first, whatever it found."""
+
+    def nearness(outcome: Outcome) -> tuple[int, ...]:
+        arm = outcome.arms[0]
+        steps = max((record.total_steps for record in arm.done), default=0)
+        return outcome.word != UNTESTED, not is_small_network(arm.settings), steps, outcome.estimate.seeds
+
+    claim, outcomes = CLAIMS[name], []
+    for study in (study for study in studies if name in study.statement.claims):
+        named = (arm for arm in study.arms if arm.settings.dataset == claim.dataset and not arm.own_options)
         for version in group(named, lambda arm: arm.dataset).values():
             found = {(arm.settings.method, arm.settings.has_decoder): arm for arm in version}
             if claim.contrast.keys() <= found.keys():
-                yield _judge(claim, [found[key] for key in claim.contrast])
+                outcomes.append(_judge(claim, study.name, [found[key] for key in claim.contrast]))
+    return sorted(outcomes, key=nearness, reverse=True)
 
 
-def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
+def _judge(claim: Claim, study: str, arms: list[Arm]) -> Outcome:
     """Supported if the 95% interval of the contrast lies above zero, and contradicted if it lies below."""
     weights = list(claim.contrast.values())
     estimate = (
@@ -95,15 +104,16 @@ def _judge(claim: Claim, arms: list[Arm]) -> Outcome:
         else contrast(arms, weights)
     )
     if estimate.seeds < LEAST_SEEDS:
-        return Outcome(claim, arms, estimate, f"no verdict (under {LEAST_SEEDS} seeds)")
+        lacking = "attacked by `capsbench evaluate`" if claim.is_attacked else "that have ended"
+        return Outcome(study, arms, estimate, remark=f"it needs {LEAST_SEEDS} seeds {lacking}")
     low, high = estimate.interval
-    verdict = SUPPORTED if low > 0 else CONTRADICTED if high < 0 else UNDECIDED
+    word, remark = SUPPORTED if low > 0 else CONTRADICTED if high < 0 else UNDECIDED, ""
     familiar = [fmean(arm.values("familiar_accuracy").values() or [0]) for arm in arms]
     if max(familiar) - min(familiar) > LIKE_FAMILIAR:
-        verdict = f"{UNDECIDED}: familiar accuracies differ by {100 * (max(familiar) - min(familiar)):.2f}"
-    elif claim.gap and 100 * high < claim.gap and verdict != CONTRADICTED:
-        verdict += ", and less than the authors' gap"
-    return Outcome(claim, arms, estimate, verdict)
+        word, remark = UNDECIDED, f"familiar accuracies differ by {100 * (max(familiar) - min(familiar)):.2f}"
+    elif claim.gap and 100 * high < claim.gap and word != CONTRADICTED:
+        remark = "the gap is less than the authors'"
+    return Outcome(study, arms, estimate, word, remark)
 
 
 def _under_attack(arms: Sequence[Arm]) -> list[dict[int, float]]:

@@ -10,7 +10,7 @@ from capsbench.records.results import Results
 from capsbench.records.schema import Record
 from capsbench.records.tuning import search
 from capsbench.settings.definition import CHOICES, TUNING_SEED
-from capsbench.settings.names import BASELINE
+from capsbench.settings.names import BASELINE, spoken
 from capsbench.settings.study import EACH, USUAL_MARGINS, Side, Study
 from capsbench.verdicts.arms import (
     PRESET_ORDER,
@@ -53,7 +53,7 @@ class JudgedStudy:
 
     @property
     def question(self) -> str:
-        return self.statement.question or f"How do these compare with {self.baseline}?"
+        return self.statement.question or f"How do these compare with {spoken(self.baseline)}?"
 
     @property
     def progress(self) -> str:

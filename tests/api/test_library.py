@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from torch.utils.data import TensorDataset
 
 import capsbench
 from capsbench import Capsules, Router, UserError, squash
+from capsbench.records.folders import find_run
 
 from helpers import ROOT, TINY, fake_record, load, records, store, tiny, train
 
@@ -29,9 +31,11 @@ def test_the_same_settings_are_the_same_run_from_python_and_the_command_line(cli
 
 def test_a_sweep_gives_its_runs_and_the_command_line_finds_them_done(cli):
     train(router="static")
-    runs = capsbench.sweep(**TINY, test_limit=20, router=["none", "em"], seeds=2, mlflow=False, device="cpu")
+    runs = capsbench.sweep(
+        **TINY, test_limit=20, router=["none", "em"], seeds=2, tune=False, mlflow=False, device="cpu"
+    )
     assert list(zip(runs.router, runs.seed, strict=True)) == [("em", 0), ("em", 1), ("none", 0), ("none", 1)]
-    assert "0 to run" in cli("matrix", *tiny(router="none,em"), "--seeds", 2, "--no-mlflow").err
+    assert "0 to run" in cli("matrix", *tiny(router="none,em"), "--seeds", 2, "--no-tune", "--no-mlflow").err
     everything = capsbench.load_results().set_index("run_id")
     assert dict(everything.test_accuracy) == {record.run_id: record.metrics.test_accuracy for record in records()}
     assert everything.iterations.dropna().tolist() == [3, 3] and set(everything.channels) == {8}
@@ -199,3 +203,19 @@ def test_a_script_with_no_main_guard_sends_its_class_to_workers():
     Path("script.py").write_text(script)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout.split() == ["once", "2"], done.stderr
+
+
+def test_a_frame_has_each_runs_study_times_and_curves():
+    runs = capsbench.sweep(**TINY, test_limit=20, router=["none", "em"], seeds=1, tune=False, name="mine", mlflow=False)
+    for frame in (runs, capsbench.load_results()):
+        run = frame.iloc[0]
+        assert (run.study, run.studies) == ("mine", ["mine"]) and run.finished > run.started and run.train_seconds > 0
+        assert [step for step, _ in run.loss_curve] == [1, 2, 3, 4] and run.validation_curve == [
+            (4, run.validation_accuracy)
+        ]
+
+
+def test_a_published_run_is_found_by_its_id_and_the_bar_tells_step_and_loss():
+    run_id = capsbench.load_results(published=True).run_id[0]
+    record = find_run(run_id, Path("nowhere"), or_published=True)[1]
+    assert record.run_id == run_id and re.fullmatch(r"step [\d,]+ of [\d,]+, loss [\d.]+", record.place)

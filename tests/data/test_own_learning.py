@@ -147,7 +147,7 @@ def test_folds_test_each_image_once_and_keep_groups_whole(patients):
 
 
 def test_a_study_of_folds_runs_each_and_says_how_it_was_judged(cli):
-    cli("matrix", *tiny(router="none,em", folds=3, max_steps=20), "--no-mlflow")
+    cli("matrix", *tiny(router="none,em", folds=3, max_steps=20, tune=False), "--no-mlflow")
     assert sorted(record.data.origins["test"] for record in records())[::2] == [f"fold {n} of 3" for n in (1, 2, 3)]
     assert "Nadeau and Bengio" in " ".join(cli("report", "--section", "verdicts").out.split())
 

@@ -46,7 +46,7 @@ def test_the_example_is_small_and_works_with_no_data_and_no_runs(cli):
     files = [Path(line) for line in cli("inspect", "example", "--image", SEVEN).out.split()]
     assert len(files) == 3 and all(file.with_suffix(".pdf").read_bytes().startswith(b"%PDF") for file in files)
     assert "capsbench explore example" in cli("explore", code=1).err
-    cli("explore", "example"), cli("explore", "example", "--image", SEVEN, "--out", "own.html")
+    cli("explore", "example", "--out", "."), cli("explore", "example", "--image", SEVEN, "--out", "own.html")
     assert Path("own.html").stat().st_size < Path("explorer.html").stat().st_size < 100_000
 
 
@@ -153,9 +153,20 @@ def test_the_explorer_shows_routers_side_by_side_pass_by_pass_on_one_scale(cli):
         assert maps.evaluate_all(colours) == [1] * 20
         page.get_by_role("checkbox", name="none").uncheck()
         assert maps.count() == 10
+        link = page.url
         page.locator("#set").select_option(label="parts, standard")
+        page.get_by_text("The truth").wait_for()
+        page.go_back()
+        page.get_by_text("The truth").wait_for(state="hidden")
+        assert page.url == link and page.input_value("#set") == "digits, quick" and page.input_value("#pass") == "1"
+        page.reload()
+        assert maps.evaluate_all(colours) == [1] * 10
+        page.go_forward()
+        page.get_by_text("The truth").wait_for()
         before = page.inner_text("#panels")
         page.get_by_role("button", name="Example 3").click()
         assert maps.count() == 3 and "The truth" in before != page.inner_text("#panels")
         page.set_viewport_size({"width": 375, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        page.evaluate("scrollTo(0, 10000)")
+        assert page.evaluate("scrollY") > 300 and page.locator("#pass").bounding_box()["y"] >= 0

@@ -89,9 +89,29 @@ def test_speed_against_depth_comes_from_one_benchmark(order):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_no_published_table_or_figure_is_shrunk_past_reading_or_overflows_its_page():
+    report = report_of(read_results(ROOT / "results/published"))
+    lines = [r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"]
+    lines.append(r"\renewcommand{\resizebox}[3]{\sbox0{#3}\typeout{WIDTHS \the\wd0 \space\the\linewidth}\usebox0}")
+    lines += [rf"{latex_table(table)}\clearpage" for table in report.tables]
+    Path("paper.tex").write_text("\n".join([*lines, r"\end{document}"]), encoding="utf-8")
+    log = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"], capture_output=True, text=True, errors="replace"
+    ).stdout
+    scales = [float(room) / float(width) for width, room in re.findall(r"WIDTHS ([\d.]+)pt ([\d.]+)pt", log)]
+    assert len(scales) >= len(report.tables) and min(scales) > 0.8 and "Float too large" not in log
+    with house_style():
+        drawn = list(draw_figures(report, [next(own for own in report.studies if own.name == "ladder")]))
+    assert max(figure.get_figheight() for _, _, figure in drawn) < 7
+    assert sum(len(figure.axes) for name, _, figure in drawn if name.startswith("differences")) == 10
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_report_compiles_and_so_does_each_part_in_two_columns(folder):
     parts = [folder / "methods.tex", *folder.glob("tables/*.tex"), *folder.glob("figures/*.tex")]
-    lines = [r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\extrafloats{99}\begin{document}\sloppy"]
+    lines = [r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\extrafloats{199}\maxdeadcycles=999"]
+    lines += [r"\begin{document}\sloppy"]
     lines += [rf"\graphicspath{{{{{folder}/}}}}", *(rf"\input{{{part}}}" for part in parts), r"\end{document}"]
     Path("paper.tex").write_text("\n".join(lines))
     Path("published.tex").write_text(to_latex(report_of(read_results(ROOT / "results/published"))), encoding="utf-8")

@@ -26,16 +26,16 @@ def test_the_answer_fits_one_screen_and_says_who_leads(cli):
     lines, text = (result.out + result.err).splitlines(), " ".join(result.out.split())
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "not run" not in text
     assert "mnist: em has the highest mean, but is not shown to beat attention." in text
-    assert "em is better than none: +5.03 points, n=3, untuned, 2.0× the time." in text
-    assert re.search(r"dynamic against none is undecided: \+0.03 points, .*; about \d+ seeds would decide.", text)
+    assert "em is better than no routing: +5.03 points, n=3, untuned, 2.0× the time." in text
+    assert re.search(r"dynamic against no routing is undecided: \+0.03 points, .*; about \d+ seeds would decide.", text)
 
 
 @pytest.mark.parametrize(
     ("accuracies", "count", "lead"),
     [
-        ((0.9, 0.9), 3, "dynamic and none tie."),
-        ((0.9, 0.903), 3, "no leader; dynamic and none cannot be told apart."),
-        ((0.9, 0.8), 3, "none leads."),
+        ((0.9, 0.9), 3, "dynamic and the no-routing baseline tie."),
+        ((0.9, 0.903), 3, "no leader; dynamic and the no-routing baseline cannot be told apart."),
+        ((0.9, 0.8), 3, "the no-routing baseline leads."),
         ((0.8, 0.9), 1, "dynamic has the highest mean, but it takes 3 seeds to tell."),
     ],
 )

@@ -15,9 +15,9 @@ from capsbench.report.formats import to_markdown
 from capsbench.report.style import house_style
 from capsbench.report.terminal import answer_lines
 
-from helpers import NASTY, browser_page, declared, fake_record, report_of, seeds
+from helpers import NASTY, RUNS, browser_page, declared, fake_record, report_of, seeds, store
 
-CUT = "[document.body, ...document.querySelectorAll('table')].some(e => e.scrollWidth > e.parentElement.clientWidth)"
+CUT = "document.documentElement.scrollWidth > innerWidth"
 
 
 def attacked(made, accuracy):
@@ -43,15 +43,17 @@ def report():
     return report_of(Results(made, ["<b>broken</b>_record"], plans))
 
 
-def test_each_study_is_answered_in_a_line_in_the_same_order_everywhere(report):
+def test_the_answer_comes_first_and_then_each_study_in_a_line(report):
     lines = [
-        "suite: Which is best? em is better than none on mnist. dynamic is worse than none on mnist. em leads on mnist",
-        "suite: Does any withstand attacks better than none? em is better than none on mnist at 0.1. Only one attack",
-        "dynamic is worse than cnn on mnist. (n=3)",
+        "routing helps on mnist (n=3). The best router is em, which gains 10 points",
+        "Leaderboard, version 1",
+        "suite: Which is best? em is better than no routing on mnist, by 10 points. dynamic is worse than no routing",
+        "suite: Does any withstand attacks better than no routing? em is better than no routing on mnist at 0.1, by 20",
+        "dynamic is worse than cnn on mnist, by 25 points. (n=3)",
     ]
-    for text in (to_markdown(report), " ".join(" ".join(answer_lines(report)).split())):
-        places = [text.index(part) for part in ("Leaderboard, version 1", *lines)]
-        assert places == sorted(places)
+    places = list(map(to_markdown(report).index, lines))
+    assert places == sorted(places)
+    assert lines[0] in " ".join(" ".join(answer_lines(report, overview_first=True)).split())
     (with_cnn,) = (t for t in report.tables if t.name.startswith("accuracy") and t.study.name == "../odd")
     assert with_cnn.columns[0] == "Router or control"
 
@@ -69,15 +71,34 @@ def test_captions_promise_only_what_is_drawn_and_no_ticks_collide(report):
     assert "95% interval" in captions["differences"] and "one run each" in drawn[-1].caption
 
 
-def test_a_figure_of_differences_names_a_control_only_if_all_share_it(report):
-    plan = declared(name="shared", router=["none", "em"], shared_weights=[False, True])
+def test_a_figure_of_differences_draws_each_comparison_under_its_control(report):
+    plan = declared(
+        name="shared",
+        router=["none", "em"],
+        shared_weights=[False, True],
+        comparisons=["each vs none", "each vs shared_weights=false"],
+    )
     arms = product(["none", "em"], [{}, {"shared_weights": True}])
     made = [record for router, options in arms for record in seeds(0.8, router=router, options=options)]
     mixed = report_of(Results(made, plans=[plan]))
     with house_style():
         one, several = (next(d for d in draw_figures(r) if d.name.startswith("differences")) for r in (report, mixed))
-    assert "from none" in one.caption and "from its control" in several.caption
-    assert "em\n(shared_weights=true)" in [label.get_text() for label in several.figure.axes[0].get_yticklabels()]
+    assert "over no routing" in one.caption
+    panels = {" ".join(axes.get_title("left").split()): len(axes.get_yticklabels()) for axes in several.figure.axes}
+    assert panels == {
+        "mnist, over shared_weights=false": 2,
+        "mnist, over no routing": 1,
+        "mnist, over no routing (shared_weights=true)": 1,
+    }
+
+
+def test_no_command_on_a_page_names_a_file_of_the_users(cli):
+    cli("new-router", "mine")
+    store(seeds(0.8, 0, router="none") + seeds(0.9, router="mine.py"))
+    cli("report", "--results-dir", RUNS.resolve(), "--out", "site")
+    page = Path("site/index.html").read_text(encoding="utf-8")
+    assert f"capsbench reproduce {fake_record(router='mine.py').run_id} --trust-source" in page
+    assert "mine.py" not in page and str(Path.cwd()) not in page
 
 
 @pytest.mark.slow
@@ -88,8 +109,12 @@ def test_a_reader_goes_from_a_question_to_the_runs_behind_a_number(report, capsy
     with browser_page() as page:
         page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.goto(index.as_uri())
+        assert "routing helps on mnist" in page.inner_text("h1 + p") and "EM routing (Hinton" in page.inner_text("dl")
         assert page.get_by_role("link", name=NASTY).bounding_box()["y"] < 900 and not page.locator("i, b").count()
         assert page.locator("table").count() == 1 and "<b>broken</b>" in page.inner_text(".problems")
+        page.get_by_role("button", name="+10.03").click()
+        assert page.locator("dialog h3").all_text_contents() == [f"{r} on mnist, standard" for r in ("em", "none")]
+        page.keyboard.press("Escape")
         page.get_by_role("link", name="withstand attacks").click()
         assert page.locator("table:visible").count() == 3 and page.locator("details[open]").count() == 1
         page.get_by_role("button", name="40.7 ± 0.8 (n=3)").click()
@@ -117,6 +142,8 @@ def test_no_published_page_is_cut_off_repeats_a_heading_or_links_to_nothing(monk
             headings = page.locator("h1, h2, h3").all_text_contents()
             assert file.stem == "exploratory-runs" or len(set(headings)) == len(headings), file
             assert all(page.locator("th").all_text_contents()), file
+            page.set_viewport_size({"width": 375, "height": 900})
+            assert page.evaluate("document.documentElement.scrollHeight") < 20_000, file
             page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
             for width in (1400, 820, 375):
                 page.set_viewport_size({"width": width, "height": 900})

@@ -135,7 +135,7 @@ def test_another_router_is_another_run_and_what_is_stored_is_what_ran(helper):
 
 def test_two_routers_of_one_name_both_count():
     twins = [notebook(*CELLS, f"GAIN = {gain}")["Mine"] for gain in (1, 9)]
-    capsbench.sweep(**TINY, test_limit=20, router=["none", *twins], seeds=1, mlflow=False)
+    capsbench.sweep(**TINY, test_limit=20, router=["none", *twins], seeds=1, tune=False, mlflow=False)
     (study,) = judge_studies(read_results(RUNS))
     assert [(c.family, "older" in c.arm.label) for c in study.comparisons] == [(2, False)] * 2
 

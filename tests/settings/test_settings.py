@@ -51,6 +51,7 @@ def test_the_shipped_studies():
     sizes = {"affine": 80, "depth": 36, "iterations": 135, "learning-rate": 48, "main": 80, "main-offline": 80}
     sizes |= {
         "small": 80,
+        "demo": 12,
         "mission": 105,
         "decoder": 160,
         "children": 120,
@@ -106,7 +107,7 @@ def test_paths_in_a_study_start_from_its_file(cli):
         ("tune = 'yes'", "give true or false"),
         ("tune = true\nlr = 0.1", "Tuning chooses lr"),
         ("tune = true\nseeds = [1000003]", "kept for tuning"),
-        ("tune_on = { dataset = 'mnist' }", "needs tune"),
+        ("tune_on = { dataset = 'mnist' }\nlr = 0.1", "Tuning chooses lr"),
         ("tune = true\ntune_on = { dataset = ['mnist', 'digits'] }", "one value for each"),
         ("tune = true\ntune_on = 'mnist'", "one value for each"),
         ("margin = 0", "margin cannot be 0"),

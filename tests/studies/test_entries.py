@@ -35,7 +35,7 @@ def suite(cli, monkeypatch):
 
 def test_an_entry_from_its_estimate_to_its_verification(cli, suite):
     assert "no published study has runs on mnist" in cli("enter", "mine.py", "--dataset", "mnist", code=1).err.lower()
-    assert "runs left take roughly" in cli("enter", "mine.py", "--dry-run").out and not Path("results").exists()
+    assert "runs left will take roughly" in cli("enter", "mine.py", "--dry-run").out and not Path("results").exists()
     out = " ".join(cli("enter", "mine.py", *HERE).out.split())
     assert {(r.settings.router, r.settings.seed) for r in records()} == {("mine", s) for s in (0, 1, 2, TUNING_SEED)}
     assert "Leaderboard, version 1" in out and re.search("mine ranks [123] of 3", out)
@@ -150,11 +150,15 @@ def test_a_board_shows_gains_ties_and_what_couplings_are_worth():
     texts = [[entry.text for entry in row] for row in table.rows]
     ranks = [["1", "dynamic", "2"], ["2", "em", "1"], ["3", "none", ""], ["4", "vb", ""]]
     assert [[rank, name, level] for rank, name, _, level, *_ in texts] == ranks
-    assert texts[1][2:] == ["+10.03 [+9.65, +10.41]", "1", "90.03 ± 0.15", "1.00×", texts[1][6], "−40.0"]
+    assert texts[1][2:] == ["+10.03 [+9.65, +10.41]", "1", "90.03 ± 0.15", "1.00×", texts[1][6], "40.0"]
 
 
-def test_rivals_that_fare_alike_share_a_sentence():
-    plan = declared(router=["none", "em", "dynamic", "vb"], comparisons=["em vs none", "em vs vb", "em vs dynamic"])
-    made = seeds(0.8, 0, router="none") + seeds(0.85, router="em") + seeds(0.9, -1) + seeds(0.7, 0, router="vb")
+def test_those_that_fare_alike_share_a_sentence_which_names_only_what_differs():
+    plan = declared(router=["none", "em"], shared_weights=[False, True], baseline="shared_weights=false")
+    shared = {"options.shared_weights": True}
+    made = seeds(0.8, 0, router="none") + seeds(0.8, 0, router="em")
+    made += seeds(0.85, router="none", **shared) + seeds(0.95, router="em", **shared)
     (study,) = report_of(Results(made, plans=[plan])).studies
-    assert "em is better than none and vb on mnist. em is worse than dynamic on mnist." in str(answer(study))
+    assert answer(study).text == (
+        "shared_weights=true is better than shared_weights=false for em and no routing on mnist, by 5.0 to 15 points."
+    )

@@ -9,7 +9,7 @@ import pytest
 from capsbench.runs.run import Runtime
 from capsbench.studies.workers import make_workers
 
-from helpers import RUNS, fake_record, records, store, tiny
+from helpers import RUNS, fake_record, records, store, tiny, train
 
 MOODY = """
 import os, signal, torch
@@ -39,7 +39,7 @@ def states(cli, *arguments):
 def test_failures_are_recorded_the_rest_goes_on_and_the_same_command_tries_again(cli):
     Path("moody.py").write_text(MOODY)
     command = ["matrix", *tiny(router="moody.py", dataset="affnist,digits"), "--seeds", 1, "--no-mlflow"]
-    command += ["--option", "mood=killed,greedy,buggy,wild,fine"]
+    command += ["--option", "mood=killed,greedy,buggy,wild,fine", "--no-tune"]
     err = cli(*command, code=1).err
     assert err.index("affnist cannot be had") < err.index("10 cells, 5 to run")
     found = sorted(states(cli))
@@ -53,12 +53,12 @@ def test_failures_are_recorded_the_rest_goes_on_and_the_same_command_tries_again
 
 @pytest.mark.slow
 def test_shards_cover_the_matrix_once_and_their_folders_merge_by_copying(cli):
-    command = ["matrix", *tiny(router="none,em"), "--seeds", 2]
+    command = ["matrix", *tiny(router="none,em", tune=False), "--seeds", 2]
     for shard in (1, 2):
         cli(*command, "--shard", f"{shard}/2", "--results-dir", f"machine{shard}", "--jobs", shard)
         assert len(records(f"machine{shard}")) == 2 and not Path(f"machine{shard}/mlflow.db").exists()
         assert {record.settings.seed for record in records(f"machine{shard}")} == {shard - 1}
-        assert {record.environment.hardware.shared for record in records(f"machine{shard}")} == {shard == 2}
+    assert all(record.environment.hardware.shared for record in records("machine2"))
     dry = cli(*command, "--dry-run", "--results-dir", "machine1").out
     assert "4 cells: 2 done, 2 missing" in dry and "2 runs left" in dry and "roughly" in dry
     assert "2 missing" in cli("status", *command[1:], "--results-dir", "machine2").out
@@ -87,9 +87,29 @@ def test_a_time_limit_stops_cleanly(cli):
     assert [state in ("interrupted", "missing") for state, _ in states(cli)] == [True] * 5
 
 
+def test_status_names_a_next_step_that_bears_on_the_folder(cli):
+    assert cli("status").err.endswith("Next: capsbench matrix demo\n")
+    assert cli("status", "small", "--no-tune").err.endswith("Next: capsbench matrix --no-tune small\n")
+    store([fake_record(status="running")])
+    assert cli("status").err.endswith("resumes it.\nNext: capsbench report --section not-run\n")
+    assert "capsbench matrix --router dynamic --dataset mnist" in cli("report", "--section", "not-run").out
+
+
+def test_one_run_has_a_dry_run_too(cli):
+    result = cli("run", *tiny(), "--dry-run")
+    assert "1 cell: 1 missing" in result.out and "1 run left will take roughly" in result.out
+    assert not Path("results").exists() and train().run_id in result.out
+    assert "1 cell: 1 done" in cli("run", *tiny(), "--dry-run").out
+
+
 def test_a_dry_run_changes_nothing(cli):
     result = cli("matrix", "--dry-run")
-    assert "80 cells: 80 missing" in result.out and "cifar10 is not in" in result.err and not list(Path().iterdir())
+    assert (
+        "128 cells: 128 missing" in result.out
+        and "awaits tuning" in result.out
+        and "cifar10 is not in" in result.err
+        and not list(Path().iterdir())
+    )
 
 
 def test_jobs_are_dealt_over_devices_and_sharing_is_marked():

@@ -148,12 +148,41 @@ def test_routers_meet_at_their_own_rates_and_tuning_runs_enter_no_verdict():
         ["mnist", "none", "0.001", "89.00", "90.00", "89.00", "", ""],
         ["mnist", "em", "0.004", "87.00", "88.00", "89.00", "90.00", "89.00"],
     ]
-    plans = [declared(router=["none", "em"], tune=tune) for tune in (True, None)]
+    plans = [declared(router=["none", "em"], tune=tune) for tune in (True, False)]
     for row in plans[0].rows:
         row.trials, row.alternatives = 0, []
     untuned = tables_of(Results(made + [fake_record(0.7, router="em", seed=seed) for seed in range(3)], plans=plans))
     assert untuned["verdicts-study-ad_hoc"] == found["verdicts-standard-tuned"]
     assert untuned["verdicts-study-ad_hoc_2"][0][7] == "worse (untuned)"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "is_tuned"),
+    [
+        ({}, True),
+        ({"router": "em", "iterations": [2, 3]}, True),
+        ({"router": "em", "dataset": ["mnist", "digits"]}, False),
+        ({"tune": False}, False),
+        ({"lr": 0.01}, False),
+        ({"validation": False}, False),
+        ({"preset": "matrix", "router": ["none", "em"]}, False),
+    ],
+)
+def test_a_comparison_is_tuned_unless_its_rate_is_fixed(keywords, is_tuned):
+    assert {bool(row.tuned_on) for row in declared(**{"tune": None} | keywords).rows} == {is_tuned}
+
+
+def test_select_chooses_among_tuned_arms_which_stay_tuned():
+    plan, made = declared(router=["none", "em"], recon_weight=[0, 0.01], tune=True), []
+    for row in plan.rows:
+        row.trials, row.alternatives = 0, []
+        choices = {"router": row.settings.router, "recon_weight": row.settings.recon_weight}
+        found, trials = searched(peak_at(0), **choices)
+        accuracy = 0.7 + 10 * row.settings.recon_weight + 0.1 * (row.settings.router == "em")
+        made += trials + [fake_record(accuracy, accuracy, lr=found.chosen.rate, seed=s, **choices) for s in range(3)]
+    found = tables_of(Results(made, plans=[plan]), select="recon_weight")
+    assert found["accuracy-study-ad_hoc"][1] == ["em", "90.00 ± 0.00 (n=3), recon_weight=0.01 (of 2)"]
+    assert found["verdicts-study-ad_hoc"][0][7] == "better"
 
 
 def test_a_rate_that_was_chosen_across_folds_is_named_in_the_verdict():

@@ -124,7 +124,7 @@ def test_a_server_that_hangs_holds_up_no_training_and_its_password_is_never_show
 
 
 def test_runs_have_their_data_set_their_study_and_names_of_their_own(cli):
-    cli("matrix", "reconstruction", *tiny(router="none", capsule_layers=2), "--seeds", 1)
+    cli("matrix", "reconstruction", *tiny(router="none", capsule_layers=2, tune=False), "--seeds", 1)
     for again in (False, True):
         if again:
             (RUNS / "mlflow.db").unlink(), cli("sync")

@@ -14,7 +14,7 @@ from capsbench.records.plans import save_plan
 from capsbench.records.results import Results, read_results
 from capsbench.records.schema import ProbeResult
 from capsbench.settings.study import declare
-from capsbench.verdicts.claims import judge_claims
+from capsbench.verdicts.claims import judge_claim
 from capsbench.verdicts.studies import judge_studies
 
 from helpers import ROOT, RUNS, declared, fake_record, report_of, seeds, store, tiny
@@ -122,7 +122,7 @@ def test_another_baseline_can_be_asked_for_and_is_called_unplanned(cli):
 
 def test_flags_declare_a_study_that_status_the_report_and_mlflow_all_read(cli):
     flags = ["--name", "trial", "--question", "Is <b> better?", "--compare", "none vs em", "--margin", 2]
-    cli("matrix", *tiny(router="none,em"), "--seeds", 1, *flags)
+    cli("matrix", *tiny(router="none,em", tune=False), "--seeds", 1, *flags)
     status = " ".join(cli("status").out.split())
     assert "Study trial. Is <b> better? It compares none vs em, with a margin of 2 points. Done: 2 of 2 runs." in status
     report = json.loads(cli("report", "--format", "json").out)
@@ -144,7 +144,7 @@ def test_a_folder_of_format_2_reports_as_exploratory_and_its_runs_are_found(cli)
 
 def claimed(made, name, **keywords):
     study, *_ = judge_studies(Results(made, plans=[declared(claims=[name], **keywords)]))
-    (outcome,) = judge_claims(study)
+    (outcome,) = judge_claim(name, [study])
     return outcome
 
 
@@ -160,20 +160,20 @@ def test_the_contrasts_of_table_1(name, gap, verdict):
     made = seeds(0.95, 0, router="none") + seeds(0.95, 0, router="none", recon_weight=0)
     made += seeds(0.94) + seeds(0.91, 0, recon_weight=0)
     outcome = claimed(made, name, router=["none", "dynamic"], recon_weight=[0.0005, 0])
-    assert outcome.estimate.mean == pytest.approx(gap, abs=1e-3) and outcome.verdict == verdict
+    assert outcome.estimate.mean == pytest.approx(gap, abs=1e-3) and outcome.word == verdict
 
 
 def test_the_affine_claim_needs_like_familiar_accuracy():
     grid = {"dataset": "affnist-synth", "router": "dynamic", "model": ["capsnet", "cnn-matched"]}
     made = seeds(0.8, dataset="affnist-synth") + seeds(0.75, 0, dataset="affnist-synth", model="cnn-matched")
-    assert claimed(made, "affine", **grid).verdict == "supported, and less than the authors' gap"
+    assert claimed(made, "affine", **grid)[3:] == ("supported", "the gap is less than the authors'")
     older = seeds(0.1, dataset="affnist-synth", model="cnn-matched")
     for record in older:
         record.settings = record.settings.model_copy(update={"data_hash": "of another version"})
         record.run_id = record.settings.run_id
-    assert claimed(made + older, "affine", **grid).verdict == "supported, and less than the authors' gap"
+    assert claimed(made + older, "affine", **grid)[3:] == ("supported", "the gap is less than the authors'")
     made[0].metrics.familiar_accuracy = 0.96
-    assert claimed(made, "affine", **grid).verdict == "undecided: familiar accuracies differ by 1.00"
+    assert claimed(made, "affine", **grid)[3:] == ("undecided", "familiar accuracies differ by 1.00")
 
 
 def test_the_claim_on_attacks_takes_each_networks_strongest():
@@ -187,19 +187,19 @@ def test_the_claim_on_attacks_takes_each_networks_strongest():
     outcome = claimed(
         made, "attacks-dynamic", dataset="fashion-mnist", router="dynamic", model=["capsnet", "cnn-matched"]
     )
-    assert outcome.estimate.mean == pytest.approx(-0.1) and outcome.verdict == "contradicted"
+    assert outcome.estimate.mean == pytest.approx(-0.1) and outcome.word == "contradicted"
     for record in made[3:]:
         record.probes[0].probe = "fgsm"
     unlike = claimed(
         made, "attacks-dynamic", dataset="fashion-mnist", router="dynamic", model=["capsnet", "cnn-matched"]
     )
-    assert unlike.verdict.startswith("no verdict")
+    assert unlike.word == "untested" and "evaluate" in unlike.remark
 
 
 def test_a_study_says_which_settings_each_of_its_statements_is_for():
     report = report_of(read_results(PUBLISHED_DIR), studies=["depth", "full"])
     full, depth = (answer.text for answer in report.answers if not answer.probe)
-    assert "are better than none (capsule_layers=1) on fashion-mnist" in depth and "epochs" not in full
+    assert "are better than no routing (capsule_layers=1) on fashion-mnist" in depth and "epochs" not in full
 
     table = next(table for table in report.tables if table.section == "accuracy")
     assert table.notes[0].count("max_steps=300, test_limit=1000") == 1

@@ -52,7 +52,7 @@ def test_a_verdict_says_that_it_is_untuned_unless_both_rates_were_chosen_from_in
     chosen = verdicts(made, "verdicts-standard-best-lr", select="lr")[0]
     assert chosen["em"][1] == "better (rate-sensitive)"
     assert chosen["dynamic"][1] == "better (rate at an edge, rate-sensitive)"
-    assert "dynamic is better than none: +5.00 points, n=3, untuned" in report_of(made).findings[0]
+    assert "dynamic is better than no routing: +5.00 points, n=3, untuned" in report_of(made).findings[0]
 
 
 def test_a_note_says_what_differs_between_runs():

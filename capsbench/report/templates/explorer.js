@@ -87,16 +87,28 @@ function draw() {
   [...element("examples").children].forEach((button, n) => (button.ariaPressed = n === example));
 }
 
-function show(chosen) {
-  [set, example, shown] = [chosen, 0, new Set(chosen.routers.slice(0, FIRST_SHOWN))];
+// The address holds the whole view, so a view has a link, and Back returns to it.
+function show() {
+  const view = new URLSearchParams(location.hash.slice(1));
+  set = sets[view.get("set")] ?? sets[0];
+  example = set.scenes[view.get("example")] ? Number(view.get("example")) : 0;
+  const numbers = view.get("routers")?.split(".");
+  shown = new Set(set.routers.filter((_, n) => (numbers ? numbers.includes(String(n)) : n < FIRST_SHOWN)));
+  element("set").selectedIndex = sets.indexOf(set);
   element("pass").max = Math.max(...set.routers.map((router) => router.examples[0].shape[0]));
-  element("pass").value = element("pass").max;
+  element("pass").value = view.get("pass") ?? element("pass").max;
   element("examples").replaceChildren(...set.scenes.map((scene, n) =>
-    make("button", { ariaLabel: `Example ${n + 1}`, onclick: () => ((example = n), draw()) }, scene.picture ? photograph(scene) : truth(scene))));
+    make("button", { ariaLabel: `Example ${n + 1}`, onclick: () => ((example = n), change()) }, scene.picture ? photograph(scene) : truth(scene))));
   element("routers").replaceChildren(...set.routers.map((router) => {
-    const onchange = () => (shown.delete(router) || shown.add(router), draw());
+    const onchange = () => (shown.delete(router) || shown.add(router), change());
     return make("label", {}, make("input", { type: "checkbox", checked: shown.has(router), onchange }), router.name);
   }));
+  draw();
+}
+
+function change() {
+  const routers = set.routers.flatMap((router, n) => (shown.has(router) ? [n] : [])).join(".");
+  history.replaceState(null, "", `#${new URLSearchParams({ set: sets.indexOf(set), example, pass: element("pass").value, routers })}`);
   draw();
 }
 
@@ -106,6 +118,7 @@ for (let x = 0; x < width; x++) {
   legend.fillRect(x, 0, 1, height);
 }
 element("set").append(...sets.map((own) => make("option", {}, own.name)));
-element("set").onchange = ({ target }) => show(sets[target.selectedIndex]);
-element("pass").oninput = draw;
-show(sets[0]);
+element("set").onchange = ({ target }) => (location.hash = `set=${target.selectedIndex}`);
+element("pass").oninput = change;
+addEventListener("hashchange", show);
+addEventListener("pageshow", show);

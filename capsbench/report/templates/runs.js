@@ -1,33 +1,32 @@
-const dialog = document.querySelector("dialog");
 const element = (id) => document.getElementById(id);
+
+function about(arm) {
+  const part = element("arm").content.cloneNode(true);
+  part.querySelector("h3").textContent = arm.title;
+  for (const kind of ["matrix", "reproduce"]) {
+    part.querySelector(`.${kind} pre`).textContent = arm[kind];
+    part.querySelector(`.${kind}`).hidden = !arm[kind];
+  }
+  return part;
+}
 
 document.addEventListener("click", ({ target }) => {
   if (target.dataset.entry) {
-    const { arm, what, seeds } = runs.entries[target.dataset.entry];
-    const [title, matrix, reproduce] = runs.arms[arm];
-    for (const [id, text] of Object.entries({ arm: title, what, seeds, matrix, reproduce })) element(id).textContent = text;
-    for (const button of dialog.querySelectorAll(".copy")) button.textContent = "Copy";
-    dialog.showModal();
-  } else if (target.dataset.for) {
-    navigator.clipboard.writeText(element(target.dataset.for).textContent).then(() => (target.textContent = "Copied"));
+    const { arms, what, seeds } = runs.entries[target.dataset.entry];
+    element("what").textContent = what;
+    element("seeds").textContent = seeds;
+    element("arms").replaceChildren(...arms.map((number) => about(runs.arms[number])));
+    document.querySelector("dialog").showModal();
+  } else if (target.matches(".copy")) {
+    const { textContent } = target.closest("div").querySelector("pre");
+    navigator.clipboard.writeText(textContent).then(() => (target.textContent = "Copied"));
   }
 });
-
-// A table that is too wide for the window becomes a card for each row.
-function fitTables() {
-  for (const table of document.querySelectorAll("table")) {
-    table.classList.remove("cards");
-    table.classList.toggle("cards", table.offsetWidth > table.parentElement.clientWidth);
-  }
-}
 
 function unfold() {
   const fold = element(location.hash.slice(1));
   if (fold) fold.open = true;
 }
 
-addEventListener("resize", fitTables);
-addEventListener("toggle", fitTables, true);
 addEventListener("hashchange", unfold);
 unfold();
-fitTables();
