@@ -105,7 +105,7 @@ def _charts(report: Report, study: JudgedStudy) -> Iterator[tuple[Chart, Sequenc
     costs = [(_against_cost(report, study), finished)] if study.is_ranked else []
     is_timed = all(chart.points(arm) for chart, arms in costs for arm in arms)
     yield from costs if is_timed else ()
-    yield from _ladders(finished)
+    yield from () if study.is_ranked else _ladders(finished)
     yield _differences(study)
     yield from () if is_timed else costs  # which leaves some out
     for axis, varied in ablations(finished).items():
@@ -141,7 +141,7 @@ def _ladders(arms: Sequence[Arm]) -> Iterator[tuple[Chart, Sequence[Arm]]]:
 
     for axis in dict.fromkeys(name for arm in arms for name in _difficulty(arm)):
         rungs = group((arm for arm in arms if axis in _difficulty(arm)), lambda arm: arm.dataset)
-        if len(rungs) > 2:
+        if len(rungs) > 1:
             shown = [arm for own in rungs.values() for arm in (oracle(own), *own)]
             name = f"ladder-{slug(axis)}"
             caption = f"Test accuracy against {axis}"
