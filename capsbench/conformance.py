@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import torch
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from capsbench.console import stderr
 from capsbench.errors import NotApplicable, describe
 from capsbench.extensions.finding import Extension, find
 from capsbench.model.losses import margin_loss
@@ -16,7 +19,13 @@ from capsbench.model.networks import RoutedNetwork, Task, build_network
 from capsbench.routing.registry import check_options, router_class
 from capsbench.routing.router import Router, Shape, collecting_extras, squash
 from capsbench.routing.votes import Votes
+from capsbench.runs.prepare import identified
+from capsbench.runs.resolve import resolve
+from capsbench.runs.run import run
+from capsbench.runs.runtime import Runtime
+from capsbench.settings.choices import as_options
 from capsbench.settings.definition import Settings
+from capsbench.stop import Stop
 
 # All sizes differ, so that axes can be told apart.
 SHAPE = Shape(children=24, parents=5, in_dim=8, out_dim=16, types=2, grid=(3, 4))
@@ -165,11 +174,21 @@ def couplings(subject: Subject) -> None:
 
 def paths_agree(subject: Subject) -> None:
     """The tuned and the plain path give the same outputs and gradients"""
-    router, u = subject.perturbed().double(), _children(3).double()
+    router, u = subject.perturbed().double(), _children(64).double()  # a few would take stored votes on either
     tuned = _outputs_and_gradients(router, u)
     router.votes_type = Votes
     if not all(map(_close, tuned, _outputs_and_gradients(router, u))):
         raise Fault("They differ. The router may keep state between calls, or change the votes in place.")
+
+
+def padding(subject: Subject) -> None:
+    """Under a shared W, a set gives the same alone as it does padded and masked"""
+    router, u = subject.perturbed(shared_weights=True).double(), _children(3).double()
+    lengths = torch.tensor([[SHAPE.children], [14], [2]])
+    padded = router(u, mask=torch.arange(SHAPE.children) < lengths)
+    for row, length in enumerate(lengths):
+        if not all(_close(a[row], b[0]) for a, b in zip(padded, router(u[row, None, :length]), strict=True)):
+            raise Fault("They differ. With takes_mask = True, a sum or softmax over the children must heed votes.mask.")
 
 
 def options_matter(subject: Subject) -> None:
@@ -213,6 +232,16 @@ def overfits(subject: Subject) -> None:
             raise Fault(f"In the end {right} of {len(labels)} are right. Does presence depend on the votes?")
 
 
+def whole_run(subject: Subject) -> None:
+    """A run trains it, and can count its FLOPs and watch its couplings"""
+    tiny = {"dataset": "digits", "preset": "quick", "channels": 8, "types": 2, "batch_size": 16, "test_limit": 20}
+    settings = resolve(tiny | {"router": subject.file, "max_steps": 2} | as_options(subject.options))
+    with TemporaryDirectory() as folder, stderr.capture() as said:
+        run(identified(settings, Path(folder), Path(folder)), Runtime(Path(folder), Path(folder), "cpu"), Stop())
+    if "could not measure" in (text := " ".join(said.get().split())):
+        raise Fault(text)
+
+
 CHECKS: list[Callable[[Subject], None]] = [
     shapes,
     presence_range,
@@ -221,8 +250,10 @@ CHECKS: list[Callable[[Subject], None]] = [
     gradients,
     couplings,
     paths_agree,
+    padding,
     options_matter,
     overfits,
+    whole_run,
 ]
 
 

@@ -9,11 +9,12 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from statistics import median
 
 from pandas import DataFrame
 
 from capsbench.api.results import make_report
-from capsbench.records.bench import Bench, Measurement
+from capsbench.records.bench import Bench, LayerMeasurement, Measurement
 from capsbench.records.results import Results, read_results
 from capsbench.report.build import Report
 from capsbench.report.table import Table, file_stem
@@ -176,6 +177,25 @@ def main_job() -> str:
     return (
         f"On that machine, `capsbench run --router dynamic --dataset cifar10` takes {minutes:.0f} minutes\n"
         f"for its {run.settings.epochs} epochs, and scores {100 * run.metrics.test_accuracy:.1f}% (one seed)."
+    )
+
+
+@figure
+def layer_grid() -> str:
+    def ratios(layers: Iterable[LayerMeasurement]) -> str:
+        found = [m.timings[1].median / m.timings[0].median for m in layers]
+        return f"{median(found):.1f}× ({min(found):.1f} to {max(found):.0f})"
+
+    layers = bench("--layers").layers
+    widths = sorted({m.sizes[2] for m in layers})
+    rows = (
+        [name, *(ratios(m for m in layers if (m.is_shared, m.sizes[2]) == (is_shared, width)) for width in widths)]
+        for name, is_shared in (("Shared", True), ("For each child", False))
+    )
+    return (
+        f"This is how many times as fast `dynamic` is as `einsum`, forward and backward, at {len(layers)} shapes\n"
+        "of 16 to 4,096 children and 2 to 1,000 parents. Each cell gives the median and the range.\n\n"
+        f"{markdown(['W', *(f'K = {width}' for width in widths)], rows)}{method(bench('--layers'))}"
     )
 
 

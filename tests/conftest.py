@@ -63,6 +63,12 @@ def in_this_process(request, monkeypatch):
 
 
 @pytest.fixture
+def fused(monkeypatch):
+    """Few images would take stored votes, and leave the kernels untried."""
+    monkeypatch.setattr("capsbench.routing.tuned.ways", lambda u, shared: ("fused", "fused"))
+
+
+@pytest.fixture
 def backends_used():
     with cpu_backend() as (_, used):
         yield used

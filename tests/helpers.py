@@ -82,7 +82,11 @@ def float64_pass(kind, inputs, grad, zero_logit=False, detach=False):
     """The output and gradients by stored votes and autograd, which share nothing with the fused passes."""
     u, weight, *rest = leaves = [tensor.double().requires_grad_() for tensor in inputs]
     votes = Votes(u, weight, zero_logit)
-    out = votes.agree(rest[0], detach) if kind == "agree" else votes._centred_sums(rest[1], rest[0], detach)
+    if kind == "agree_with_mass":
+        total, mass = votes.agree_with_mass(rest[0][..., :-1], detach)
+        out = torch.cat([total, mass[..., None]], dim=2)
+    else:
+        out = votes.agree(rest[0], detach) if kind == "agree" else votes._centred_sums(rest[1], rest[0], detach)
     return [out, *torch.autograd.grad(out, leaves, grad.double(), materialize_grads=True)]
 
 

@@ -16,6 +16,7 @@ class Attention(Router):
         detach: bool = False
 
     options: Options
+    takes_mask = True
     tunable = {"weight_std": [0.1, 0.3]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

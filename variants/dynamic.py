@@ -18,6 +18,7 @@ class Dynamic(Router):
         class_bias: bool = False  # a learned bias before the squash, as in the authors' code
 
     options: Options
+    takes_mask = True
     tunable = {"weight_std": [0.1, 0.3]}  # short votes leave the couplings uniform
 
     def __init__(self, shape: Shape, options: Options) -> None:

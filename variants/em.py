@@ -21,6 +21,7 @@ class EM(Router):
         variance_floor: PositiveFloat = 0.01
 
     options: Options
+    takes_mask = True
     tunable = {"temperature": [0.1], "loss": ["spread"]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

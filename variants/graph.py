@@ -20,6 +20,7 @@ class Graph(Router):
         summed: bool = False  # over the positions, as other routers do, where the author averages
 
     options: Options
+    takes_mask = True
     tunable = {"summed": [False, True], "sigma": [0.01]}  # the author's code has in effect no edges
     needs_grid = True
     normalised_over = None
@@ -34,10 +35,14 @@ class Graph(Router):
         scores = votes.dot(self.query).unflatten(1, (-1, self.shape.types)).flatten(2)  # [B, positions, T J]
         if self.adjacency is not None:
             scores = self.adjacency @ scores
+        if votes.mask is not None:
+            is_real = votes.mask.repeat_interleave(self.shape.parents, 1).view_as(scores)
+            scores = scores.masked_fill(~is_real, torch.finfo(scores.dtype).min)
         rivals = F.pad(scores, (0, 0, 0, 1)) if self.options.zero_logit else scores
-        c = rivals.softmax(1)[:, : scores.shape[1]].reshape(-1, self.shape.children, self.shape.parents)
-        scale = scores.shape[1] if self.options.summed else 1
-        return Capsules.from_pose(squash(votes.weighted(c) * scale / self.shape.parents))
+        c = rivals.softmax(1)[:, : scores.shape[1]].reshape(*votes.u.shape[:2], self.shape.parents)
+        scale = votes.count / self.shape.types if self.options.summed else 1
+        pooled = votes.weighted(c).flatten(1) * scale / self.shape.parents
+        return Capsules.from_pose(squash(pooled.unflatten(1, self.query.shape)))
 
 
 def adjacency(shape: Shape, sigma: float) -> Tensor:

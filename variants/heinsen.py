@@ -25,6 +25,7 @@ class Heinsen(Router):
         mean_score: bool = False  # over the children. The author's sum wants a rate that is too low for a backbone.
 
     options: Options
+    takes_mask = True
     tunable = {"mean_score": [False, True]}
 
     def __init__(self, shape: Shape, options: Options) -> None:
@@ -46,7 +47,7 @@ class Heinsen(Router):
             used, mean, variance = votes.moments(activation, fit, self.options.detach)  # E-step, D-step and M-step
             # sum_i beta_use_ij use_ij - beta_ignore_ij (activation_i - use_ij)
             score = self.gain * used * mean[..., dim] - activation @ self.beta_ignore
-            score = score / self.shape.children if self.options.mean_score else score
+            score = score / votes.count if self.options.mean_score else score
             variance = F.pad(variance[..., :dim] + self.variance_floor, (0, EXTRA), value=WIDE)
             fit = Gaussians(mean, variance, F.logsigmoid(score) + EXTRA * math.log(2 * math.pi * WIDE) / 2)
         return Capsules(mean[..., :dim], score.sigmoid())

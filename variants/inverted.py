@@ -19,6 +19,7 @@ class Inverted(Router):
 
     options: Options
     recipe = {"iterations": 2, "sized_weights": True}
+    takes_mask = True
     tunable = {"sized_weights": [True, False]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

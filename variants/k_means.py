@@ -17,6 +17,7 @@ class KMeans(Router):
         detach: bool = False
 
     options: Options
+    takes_mask = True
     tunable = {"weight_std": [0.1, 0.3]}
 
     def route(self, votes: Votes) -> Capsules:

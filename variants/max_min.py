@@ -18,6 +18,7 @@ class MaxMin(Router):
         detach: bool = False
 
     options: Options
+    takes_mask = True
     tunable = {"weight_std": [0.1, 0.3]}
     normalised_over = None
 
@@ -27,7 +28,7 @@ class MaxMin(Router):
             logits = votes.dot(q)  # [B, I, J]
             rivals = F.pad(logits, (0, 1)) if self.options.zero_logit else logits
             least, most = rivals.amin(2, keepdim=True), rivals.amax(2, keepdim=True)
-            c = (logits - least) / (most - least + EPSILON)
+            c = (logits - least) * (most - least + EPSILON).reciprocal()
             v = squash(votes.weighted(c.detach() if self.options.detach else c))
             q = q + v
         return Capsules.from_pose(v)

@@ -11,6 +11,7 @@ class NoRouting(Router):
         class_bias: bool = False  # a learned bias before the squash, as in Sabour et al.'s code
 
     is_control = True
+    takes_mask = True
     tunable = {"weight_std": [0.1, 0.3]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

@@ -22,6 +22,7 @@ class SelfRouting(Router):
 
     options: Options
     recipe = {"mean_coupling": True}
+    takes_mask = True
     tunable = {"mean_coupling": [True, False], "weight_std": [0.1], "loss": ["cross-entropy"]}
     normalised_over = None  # its mean weights them by the activations
 
@@ -31,10 +32,12 @@ class SelfRouting(Router):
         self.bias = nn.Parameter(torch.zeros(shape.children, shape.parents)) if options.mean_coupling else 0.0  # g
 
     def route(self, votes: Votes) -> Capsules:
-        c = votes.couple(torch.einsum("bik,ikj->bij", votes.u, self.gate) + self.bias)
+        logits = self.gate.mT @ votes.u.permute(1, 2, 0).contiguous()  # [I, J, B], as the kernels hold couplings
+        c = votes.couple(logits.permute(2, 0, 1) + self.bias)
         if not self.options.mean_coupling:
             return Capsules.from_pose(squash(votes.weighted(c)))
         activation = votes.activation[..., None]  # [B, I, 1]
-        mass = (c * activation).sum(1)  # [B, J]
-        pose = votes.weighted(c * activation) / (mass[..., None] + EPSILON)
+        c = c * activation
+        mass = c.sum(1)  # [B, J]
+        pose = votes.weighted(c) / (mass[..., None] + EPSILON)
         return Capsules(pose, mass / (activation.sum(1) + EPSILON))

@@ -11,6 +11,7 @@ from capsbench import Capsules, Router, Shape, Votes, squash
 
 class Static(Router):
     is_control = True
+    takes_mask = True
     tunable = {"weight_std": [0.1, 0.3]}
 
     def __init__(self, shape: Shape, options: Router.Options) -> None:

@@ -24,6 +24,7 @@ class VariationalBayes(Router):
         )
 
     options: Options
+    takes_mask = True
     tunable = {"entropy_constant": [True, False]}
 
     def __init__(self, shape: Shape, options: Options) -> None:

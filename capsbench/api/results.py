@@ -71,11 +71,11 @@ def compare(
     return DataFrame(rows.values())
 
 
-def make_report(results: Results, view: View | None = None) -> "Report":
+def make_report(results: Results, view: View | None = None, in_brief: bool = False) -> "Report":
     from capsbench.report.build import build_report
 
     view = view or View()
-    return build_report(results, view.judge(results), view.filter(results), view.labels(results))
+    return build_report(results, view.judge(results), view.filter(results), view.labels(results), in_brief)
 
 
 def gather_results(results_dir: Folders, published: bool = False, from_mlflow: str | None = None) -> Results:

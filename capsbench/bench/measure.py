@@ -9,14 +9,15 @@ from typing import TypeVar
 
 import torch
 
+from capsbench.bench.layers import layer_grid, time_layer
 from capsbench.bench.passes import time_passes
 from capsbench.bench.peer import peer_step
 from capsbench.bench.startup import first_step_seconds
 from capsbench.bench.timing import Work, time_in_turn
 from capsbench.bench.workload import Workload, random_dataset
-from capsbench.console import progress_bar
+from capsbench.console import progress_bar, say
 from capsbench.data.splits import Splits
-from capsbench.errors import UserError
+from capsbench.errors import UserError, describe
 from capsbench.kernels.guard import has_bf16
 from capsbench.model.layers import IN_DIM, OUT_DIM
 from capsbench.model.networks import RoutedNetwork, Task, network_class
@@ -26,6 +27,7 @@ from capsbench.runs.resolve import each_that_can_run, resolve
 from capsbench.settings.choices import Choices
 from capsbench.settings.definition import Settings
 from capsbench.settings.wording import qualified
+from capsbench.training.graph import STREAMS
 from capsbench.training.loop import task_of
 from capsbench.training.measuring import matmul_rate, seconds_for
 from capsbench.training.memory import explaining_memory
@@ -52,18 +54,10 @@ def run_bench(
         entrants = together.setdefault(size.model_dump_json(exclude={"capsule_layers"}), [])
         entrants += each_that_can_run(partial(_entrant, own, path, size, device) for own in routers for path in paths)
     by_size = list(together.values())
+    if device.type == "cuda" and max(sum(m.path != "plain" for *_, m in own) for own in by_size) > STREAMS:
+        raise UserError(f"At most {STREAMS} CUDA graphs can be timed together. Give fewer routers, paths or depths.")
     peer_steps = {file.stem: peer_step(file, sizes[0], device) for file in peers}
-    bench = Bench(
-        started=datetime.now(UTC),
-        command=command,
-        preset=routers[0]["preset"],
-        rounds=rounds,
-        environment=environment(device),
-        matmul_flops_per_second=matmul_rate(device),
-        copy_bytes_per_second=_copy_rate(device),
-        measurements=[],
-        complete=False,
-    )
+    bench = _begin(command, routers[0]["preset"], rounds, device)
     with progress_bar() as bar:
         for entrants in bar.track(by_size, description="Sizes"):
             bench.measurements += _time_together(entrants, peer_steps if entrants is by_size[0] else {}, bench, device)
@@ -84,6 +78,30 @@ def run_bench(
     yield bench
 
 
+def run_layers(device: torch.device, rounds: int, command: str) -> Iterator[Bench]:
+    bench = _begin(command, "", rounds, device)
+    with progress_bar() as bar:
+        for layer in bar.track(layer_grid(), description="Layers"):
+            bench.layers.append(time_layer(layer, rounds, device))
+            yield bench
+    bench.complete = True
+    yield bench
+
+
+def _begin(command: str, preset: str, rounds: int, device: torch.device) -> Bench:
+    return Bench(
+        started=datetime.now(UTC),
+        command=command,
+        preset=preset,
+        rounds=rounds,
+        environment=environment(device),
+        matmul_flops_per_second=matmul_rate(device),
+        copy_bytes_per_second=_copy_rate(device),
+        measurements=[],
+        complete=False,
+    )
+
+
 def _entrant(router: Choices, path: str, size: Size, device: torch.device) -> Entrant:
     choices = router | {"batch_size": size.batch, "path": "plain" if path == "plain" else "tuned"}
     choices |= {"capsule_layers": size.capsule_layers} if size.capsule_layers else {}
@@ -101,15 +119,17 @@ def _task(size: Size) -> Task:
 def _time_together(
     entrants: Sequence[Entrant], peers: dict[str, Work], bench: Bench, device: torch.device
 ) -> list[Measurement]:
-    attempts = (_if_it_fits(partial(Workload, s, m, device), s, m, device) for _, s, m in entrants)
+    attempts = (_if_it_runs(partial(Workload, s, m, device), s, m, device) for _, s, m in entrants)
     built = [workload for workload in attempts if workload]
     for workload in built:  # each fitted beside those before it, and must now fit beside all
         for work in workload.work.values():
-            _if_it_fits(work, workload.settings, workload.measurement, device)
+            _if_it_runs(work, workload.settings, workload.measurement, device)
     ready = [workload for workload in built if not workload.measurement.error]
     outsiders = [Measurement(size=entrants[0][2].size, router=name, path="peer", children=0) for name in peers]
     rates = bench.matmul_flops_per_second, bench.copy_bytes_per_second
     for name in ("step", "inference", "router"):
+        for workload in ready if name == "router" else ():
+            workload.graph_router()
         turns = [(c.measurement, c.work[name], c.floors(*rates)[name]) for c in ready if name in c.work]
         others = [(m, peers[m.router], None) for m in outsiders if name == "step"]
         timings = time_in_turn([(work, floor) for _, work, floor in (*turns, *others)], bench.rounds, device)
@@ -118,12 +138,13 @@ def _time_together(
     return [measurement for _, _, measurement in entrants] + outsiders
 
 
-def _if_it_fits(work: Callable[[], T], settings: Settings, measurement: Measurement, device: torch.device) -> T | None:
+def _if_it_runs(work: Callable[[], T], settings: Settings, measurement: Measurement, device: torch.device) -> T | None:
     try:
         with explaining_memory(settings, _task(measurement.size), settings.batch_size, device):
             return work()
-    except UserError as error:
-        measurement.error = str(error)
+    except Exception as error:  # which must not cost the others their timings
+        measurement.error = describe(error)
+        say(f"{measurement.router} is not timed on the {measurement.path} path: {measurement.error}")
         return None
 
 

@@ -1,12 +1,14 @@
 """A benchmark as users ask for it: its sizes, the command that names it, and its file."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from capsbench.bench.measure import run_bench
+import torch
+
+from capsbench.bench.measure import run_bench, run_layers
 from capsbench.console import say
 from capsbench.data.catalog import load_source
 from capsbench.errors import UserError
@@ -36,13 +38,29 @@ class Request:
     peers: Sequence[Path] = ()
     rounds: int = ROUNDS
     startup: bool = False
+    layers: bool = False  # the grid of layers, in place of all else
 
 
 def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -> Bench:
     """It is saved as it grows."""
+    found = find_device(device)
+    command = "capsbench bench --layers" + ("" if request.rounds == ROUNDS else f" --rounds {request.rounds}")
+    stages = run_layers(found, request.rounds, command) if request.layers else _networks(request, found)
+    make_writable_folder(results_dir)
+    with configured(found):
+        for bench in stages:
+            path = save_bench(bench, results_dir)
+            if stop.requested and not bench.complete:
+                say("The time is up, so the benchmark is not complete.")
+                break
+    say(f"Saved {path}")
+    return bench
+
+
+def _networks(request: Request, found: torch.device) -> Iterator[Bench]:
     if request.datasets and "image_size" in request.axes:
         raise UserError("Give --dataset or --image-size, not both.")
-    found, shapes = find_device(device), [_shape_of(name) for name in request.datasets]
+    shapes = [_shape_of(name) for name in request.datasets]
     is_swept = found.type == "cuda" if request.sweep is None else request.sweep
     axes = {axis: values if is_swept else values[:1] for axis, values in SWEEPS.items()}
     axes |= {axis: tuple(dict.fromkeys(values)) for axis, values in request.axes.items()}
@@ -52,20 +70,11 @@ def benchmark(request: Request, device: object, results_dir: Path, stop: Stop) -
     changes = [{}, *shapes[1:], *({axis: value} for axis, values in axes.items() for value in values[1:])]
     sizes = [Size(**base | change) for change in changes]
     command = _command(request, axes, shapes)
-
-    make_writable_folder(results_dir)
     if found.type == "cpu" and request.choices["preset"] not in SMALL_PRESETS:
         say("On a CPU this takes some minutes for each size. --preset quick is faster.")
     entrants = [request.choices | {"model" if name in controls() else "router": name} for name in request.routers]
     how = (request.rounds, request.startup, command, request.peers, request.pass_sizes)
-    with configured(found):
-        for bench in run_bench(entrants, request.paths, sizes, found, *how):
-            path = save_bench(bench, results_dir)
-            if stop.requested and not bench.complete:
-                say("The time is up, so the benchmark is not complete.")
-                break
-    say(f"Saved {path}")
-    return bench
+    return run_bench(entrants, request.paths, sizes, found, *how)
 
 
 def _shape_of(reference: str) -> dict[str, Any]:

@@ -58,10 +58,14 @@ class Workload:
             self.u, self.loss = self.u.requires_grad_(), torch.zeros((), device=device)
             measurement.router_memory_bytes = peak_bytes(self._route, device)
             self.work["router"] = self._route
-            if step.graphed:
-                with suppress(RuntimeError):  # a router that draws random numbers cannot prove its replay
-                    self.work["router"] = capture(self._route, lambda: None, self.loss)
         measurement.execution = Execution(kernels=sorted(used), cuda_graph=step.graphed, compiled=step.compiled)
+
+    def graph_router(self) -> None:
+        """In place of the step's graph, which has been timed by now, since only so many can be alive."""
+        if self.training.step.graphed and "router" in self.work:
+            self.training.step.release_graph()
+            with suppress(RuntimeError):  # a router that draws random numbers cannot prove its replay
+                self.work["router"] = capture(self._route, lambda: None, self.loss)
 
     def floors(self, matmul_rate: float, copy_rate: float) -> dict[str, float]:
         floors = {name: self.settings.batch_size * flops / matmul_rate for name, flops in self.flops._asdict().items()}

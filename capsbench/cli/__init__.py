@@ -62,3 +62,5 @@ def main() -> None:
     except (UserError, OSError) as error:
         say(f"Error: {describe(error)}", whole=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or the interpreter's exit would walk through all of torch once more

@@ -52,6 +52,7 @@ AXES = [
     *AXES,
     Flag("sweep", bool | None, "Sweep the axes that have no list. By default on CUDA."),
     Flag("pass_sizes", flags.Texts, "Time the passes alone at this BxIxKxJxD too.", "--pass-size", parse=_pass_sizes),
+    Flag("layers", bool, "Only time the dynamic layer against einsum, over a grid of shapes."),
     Flag("peers", list[Path], "A .py file with another CapsNet, to time too.", "--peer"),
     Flag("rounds", int, f"Samples of each time. By default {ROUNDS}.", min=1, max=1000),
     Flag("startup", bool | None, "Time new processes up to their first step, as by default."),
@@ -64,6 +65,8 @@ def bench(results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR, json: flags.Json 
     Lists are comma-separated. The first value of each gives the base size; the others vary one at a time.
     """
     device, stop = keywords.pop("device", None), keywords.pop("stop", Stop())
+    if "layers" in keywords and keywords.keys() - {"layers", "rounds"}:
+        raise UserError("--layers has a grid of its own, so it takes no routers, sizes or paths.")
     preset = check_choice("preset", keywords.pop("preset", "standard"))
     choices = as_options(keywords.pop("options", {})) | {"preset": preset}
     axes = {axis.name: keywords.pop(axis.name) for axis in AXES if axis.name in keywords}

@@ -16,11 +16,12 @@ from typer.core import TyperCommand
 
 from capsbench.console import command_lines, say, stderr, wrapped
 from capsbench.errors import UserError, invalid, without_secrets
-from capsbench.extensions.finding import builtin
+from capsbench.extensions.finding import builtin, find
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.runs.runtime import RUNTIME_OPTIONS
 from capsbench.settings.choices import check_choice, literal
 from capsbench.settings.definition import CHOICES, EXTENSIBLE
+from capsbench.settings.names import find_dataset
 from capsbench.settings.resources import stop_after
 from capsbench.stop import Stopped
 
@@ -127,7 +128,7 @@ def settings(sweep: bool) -> list[Flag]:
         known = f" Built in: {', '.join(builtin(name))}." if name in EXTENSIBLE else ""
         if len(metavar) > 24:
             metavar, known = "NAME", f" One of: {', '.join(names)}."
-        parse = partial(_values, name, partial(check_choice, name, from_text=True), sweep)
+        parse = partial(_values, name, partial(_setting, name), sweep)
         flags.append(Flag(name, Texts, f"{field.description}{known}", parse=parse, metavar=metavar))
     passes = partial(_values, "iterations", literal, sweep)
     return [
@@ -197,6 +198,13 @@ def tell(text: str) -> None:
 def _runtime(name: str) -> Flag:
     kind, help = get_args(RUNTIME_OPTIONS[name])
     return Flag(name, kind, help, min=0 if kind is float else None)
+
+
+def _setting(name: str, text: str) -> Any:
+    """A mistyped name is caught here, before torch is imported."""
+    if name in EXTENSIBLE:
+        find_dataset(text) if name == "dataset" else find(name, text)
+    return check_choice(name, text, from_text=True)
 
 
 def _values(name: str, convert: Callable[[str], Any], sweep: bool, texts: list[str]) -> Any:

@@ -22,7 +22,7 @@ from capsbench.records.status import AWAITS_TUNING, STATES, TUNING_FAILED, RunSt
 from capsbench.settings.choices import OPTION, Choices, check_choice, literal
 from capsbench.settings.presets import departures, option_departures
 from capsbench.settings.resources import Cluster
-from capsbench.settings.study import MARGIN, USUAL_TRIALS, shipped_studies
+from capsbench.settings.study import MARGIN, USUAL_TRIALS, shipped_studies, study_file
 from capsbench.settings.wording import qualified, typed
 from capsbench.stop import Stopped
 
@@ -110,6 +110,7 @@ def matrix(
         keywords["slurm"] = Cluster(**cluster)
     elif cluster:
         raise UserError("Slurm's options need --slurm.")
+    study_file(study)  # a mistyped name is caught before torch is imported
 
     from capsbench.api.sweep import Sweep
 

@@ -11,7 +11,7 @@ from capsbench.cli import flags
 from capsbench.console import say
 from capsbench.errors import UserError, unknown
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
-from capsbench.report.table import SECTIONS
+from capsbench.report.sections import SECTIONS
 
 FORMAT_NAMES = ("terminal", "markdown", "csv", "latex", "json")
 
@@ -48,14 +48,15 @@ def report(
     lists = {"--study": study, "--router": router, "--dataset": dataset, "--preset": preset}
     names = dict(assignment.partition("=")[::2] for assignment in name or [])
     view = View(baseline, select, names, *(flags.split_list(texts, flag) for flag, texts in lists.items()))
-    built = make_report(gather_results(results_dir, published, from_mlflow), view)
+    in_brief = published and format == "terminal" and not (study or sections or out)
+    built = make_report(gather_results(results_dir, published, from_mlflow), view, in_brief)
     if sections and "all" not in sections:
         if not set(sections) & set(built.sections):
             raise UserError(f"These runs give nothing for {sections[0]}. They give {', '.join(built.sections)}.")
         built = built.only(sections)
 
     from capsbench.report.formats import FORMATS
-    from capsbench.report.terminal import answer_lines, section_lines
+    from capsbench.report.terminal import answer_lines, overview_lines, section_lines
 
     folder = results_dir[0] if results_dir else DEFAULT_RESULTS_DIR
     if out:
@@ -67,7 +68,8 @@ def report(
     if format in FORMATS:
         print(FORMATS[format][1](built), end="")
     elif not out:
-        print(*(section_lines(built) if sections else answer_lines(built, overview_first=published)), sep="\n")
+        lines = section_lines if sections else overview_lines if in_brief else answer_lines
+        print(*lines(built), sep="\n")
     if out:
         flags.name_next(folder, "ui")
     else:

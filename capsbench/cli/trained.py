@@ -12,7 +12,7 @@ from capsbench.cli import flags
 from capsbench.cli.flags import Flag, list_flag
 from capsbench.console import table_lines
 from capsbench.extensions.finding import builtin
-from capsbench.records.folders import DEFAULT_RESULTS_DIR
+from capsbench.records.folders import DEFAULT_RESULTS_DIR, find_model
 from capsbench.settings.names import BASELINE
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def predict(
     **keywords: Any,
 ) -> None:
     """Classify images with a trained model."""
+    find_model(reference, results_dir)  # a mistyped id is caught before torch is imported
     model = capsbench.load(reference, results_dir, **keywords)
     results = list(zip(images, model.predict(images), strict=True))
     if json:

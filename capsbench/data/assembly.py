@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from capsbench.console import counted, say
@@ -108,6 +106,9 @@ def _firsts(keys: Sequence[Hashable]) -> Tensor:
 
 def _joined(original: Tensor, subject: Tensor) -> Tensor:
     """Two subjects that share an image are one."""
+    from scipy.sparse import coo_array  # slow to import, and only subjects need it
+    from scipy.sparse.csgraph import connected_components
+
     ends = np.tile(np.arange(len(original)), 2), torch.cat([original, subject]).numpy()
     links = coo_array((np.ones(len(ends[0])), ends), shape=(len(original),) * 2)
     return _firsts(connected_components(links, directed=False)[1].tolist())

@@ -2,19 +2,19 @@
 
 SHIPPED = {
     "router": {
-        "attention": "5c072ab77fbf3435",
-        "dynamic": "90baaa85c86a1eda",
-        "em": "c3b3446f3bb2d8fe",
-        "graph": "4a8409f3b8a5d5e6",
-        "heinsen": "63941e9a1314c20e",
+        "attention": "d498ba50ea0f1df3",
+        "dynamic": "925152026a3e9195",
+        "em": "34c2b89afe6fcfa5",
+        "graph": "3de4ddd9dc4ae50a",
+        "heinsen": "ee157e0f964f4215",
         "hough": "e5bc5286ce8afc86",
-        "inverted": "e1148f81a34ed9da",
-        "k-means": "70ba341d553b3e43",
-        "max-min": "c669d8f8a30ef80c",
-        "none": "d6d8a5dfc46c408a",
-        "self": "65ea8148c0ebbcdc",
-        "static": "f87b664fb4a37cfc",
-        "vb": "52079c309ed46ac3",
+        "inverted": "e17e94fa8a88ec8b",
+        "k-means": "e9e8170326a2c11c",
+        "max-min": "d09baa7a8a9be578",
+        "none": "d1cf42ac879daa24",
+        "self": "b53706594cfa8fa2",
+        "static": "82492f9f8630afa1",
+        "vb": "7552d40ff7b0b4b3",
     },
     "dataset": {
         "affnist": "0d9fe573300fb4d6",
@@ -75,4 +75,4 @@ SHIPPED = {
 }
 
 # What all probes share, by the fingerprint of these files. Results of different versions never pool.
-PROBE_FILES, PROBE_VERSIONS = ("probe.py", "attacks.py"), {"7cdabeb39ef0a46d": "1"}
+PROBE_FILES, PROBE_VERSIONS = ("probe.py", "attacks.py"), {"85dbb205363b7551": "1"}

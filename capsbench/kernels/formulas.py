@@ -12,7 +12,8 @@ def by_formula(kind: str, zero_logit: bool, detach: bool, u: Tensor, weight: Ten
 
     votes = torch.einsum("bik,ikjd->bijd", u, weight)
     if kind == "agree":
-        return (couple((votes * rest[0][:, None]).sum(3)) * votes).sum(1)
+        c = couple((votes * rest[0][:, None, :, : weight.shape[3]]).sum(3))
+        return (c * F.pad(votes, (0, rest[0].shape[2] - weight.shape[3]), value=1)).sum(1)
     centre, precision, bias = rest[0][:, None].split(weight.shape[3], dim=3)
     error = votes - centre
     r = couple(bias[..., 0] - (error.square() * precision).sum(3) / 2) * rest[1][..., None, None]

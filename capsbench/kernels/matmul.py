@@ -7,6 +7,8 @@ from torch import Tensor
 
 from capsbench.kernels.backends import FASTEST, is_native, library
 
+LEAST_DEPTH, LEAST_PRODUCTS = 16, 2**22  # for which packing and calling pay
+PANEL = 64  # columns
 BLAS_IS_SLOW = FASTEST == "native-avx512" and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
 
@@ -15,7 +17,9 @@ def gains(a: Tensor, b: Tensor) -> bool:
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:
-    return native_bmm(a, b) if gains(a, b) else torch.bmm(a, b)
+    if not gains(a, b) or a.shape[2] < LEAST_DEPTH or a.numel() * b.shape[2] < LEAST_PRODUCTS:
+        return torch.bmm(a, b)
+    return native_bmm(a, b) if b.shape[0] * b.shape[2] > PANEL else torch.bmm(a, b)  # threads share out the panels
 
 
 def tensordot(a: Tensor, b: Tensor, dims: int) -> Tensor:

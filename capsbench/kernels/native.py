@@ -18,7 +18,7 @@ IMAGE_BLOCK = 64  # the most images that a thread takes at once
 PRODUCTS_A_THREAD = 2**19  # fewer are done before another thread has woken
 
 _SIZES = ("batch", "children", "in_dim", "parents", "out_dim")
-_SWITCHES = ("moments", "zero_logit", "detach", "image_parts", "child_parts")
+_SWITCHES = ("moments", "mass", "zero_logit", "detach", "image_parts", "child_parts")
 _INPUTS = ("u", "weight", "parent", "activation")
 _OTHER_ARRAYS = ("grad", "normaliser", "sums", "d_u", "d_weight", "d_activation", "couplings", "dots")
 
@@ -61,17 +61,19 @@ class Library:
         self._route(job, grad=grad, normaliser=normaliser, sums=sums, d_u=d_u, d_weight=d_weight, **more)
         return [d_u, _total(d_weight), _total(sums), *more.values()]
 
-    def derivatives(self, u: Tensor, weight: Tensor, c: Tensor, q: Tensor, count: int) -> list[Tensor]:
+    def derivatives(self, u: Tensor, weight: Tensor, c: Tensor | None, q: Tensor | None, by_c: bool) -> list[Tensor]:
         """As in given.py."""
-        job = _job(inputs := [u, weight, q])
-        _check("c", c, (job.batch, job.children, job.parents))
-        dots, sums = torch.empty_like(c), _sums(job, inputs)
-        if count == 2:
-            self._route(job, couplings=c, dots=dots, sums=sums)
-            return [dots, _total(sums)]
-        d_u, d_weight = torch.empty_like(u), u.new_zeros(job.image_parts, *weight.shape)
-        self._route(job, couplings=c, dots=dots, sums=sums, grad=q, d_u=d_u, d_weight=d_weight)
-        return [dots, _total(sums), d_u, _total(d_weight)]
+        job = _job(inputs := [u, weight, u.new_zeros(len(u), *weight.shape[2:]) if q is None else q])
+        shape, arrays = (job.children, job.parents, job.batch), {"sums": _sums(job, inputs)}
+        arrays |= {"dots": u.new_empty(shape)} if by_c else {}
+        if c is not None:
+            _check("c", c, shape)
+            arrays["couplings"] = c
+        if c is not None and q is not None:
+            arrays |= {"grad": q, "d_u": torch.empty_like(u), "d_weight": u.new_zeros(job.image_parts, *weight.shape)}
+        self._route(job, **arrays)
+        first = arrays["dots"] if by_c else _total(arrays["sums"])
+        return [first, arrays["d_u"], _total(arrays["d_weight"])] if "grad" in arrays else [first]
 
     def bmm(self, a: Tensor, b: Tensor) -> Tensor:
         """`torch.bmm`, for operands with any strides."""
@@ -120,8 +122,9 @@ def _job(inputs: list[Tensor]) -> _Pass:
             f"{DIM_MULTIPLE}, not {u.dtype} {list(u.shape)} and {list(weight.shape)} on {u.device}."
         )
     batch, (children, in_dim, parents, out_dim), moments = len(u), weight.shape, len(inputs) == 4
-    parent = (batch, parents, 2 * out_dim + 1 if moments else out_dim)
-    job = _Pass(batch, children, in_dim, parents, out_dim, moments, image_parts=1, child_parts=1)
+    mass = inputs[2].shape[2:] == (out_dim + 1,)
+    parent = (batch, parents, 2 * out_dim + 1 if moments else out_dim + mass)
+    job = _Pass(batch, children, in_dim, parents, out_dim, moments, mass, image_parts=1, child_parts=1)
     shapes = ((batch, children, in_dim), weight.shape, parent, (batch, children))
     for name, tensor, shape in zip(_INPUTS, inputs, shapes, strict=False):
         _check(name, tensor, shape)

@@ -1,7 +1,8 @@
 """The one door to the fused passes: C on a CPU, Triton on a GPU where it proves right, else the PyTorch version.
 
 A pass is `agree`, on (u, W, q), or `moments`, on (u, W, parents, activation). Each back end has
-the same `forward` and `backward`. To autograd and `torch.compile` it is one opaque operator.
+the same `forward` and `backward`. If `q` has one more column, which is not read, `agree` gives each parent's mass
+there. To autograd and `torch.compile` it is one opaque operator.
 """
 
 from functools import cache, partial
@@ -19,18 +20,31 @@ from capsbench.kernels.formulas import by_formula
 from capsbench.kernels.guard import proves_right, relative_errors, runs_triton
 
 TRITON_IN_DIMS, TRITON_OUT_DIMS = (4, 8, 16), (16, 32)
+WITH_MASS = "agree_with_mass"
 
 
 def run_pass(kind: str, inputs: list[Tensor], zero_logit: bool, bf16: bool, detach: bool) -> Tensor:
-    """Triton multiplies nothing narrower than 16, so there a narrower parent is widened by zeros, which add nothing."""
-    u, weight, parents, *rest = inputs
-    dim, wide = weight.shape[3], min(TRITON_OUT_DIMS)
-    if dim >= wide or not _suits_triton(u, weight, wide):
-        return fused_pass(kind, inputs, zero_logit, bf16, detach)[0]
-    parts = parents.split(dim, dim=2)  # q; or centre, precision and bias
-    widened = torch.cat([*(F.pad(part, (0, wide - dim)) for part in parts[:2]), *parts[2:]], dim=2)
-    sums = fused_pass(kind, [u, F.pad(weight, (0, wide - dim)), widened, *rest], zero_logit, bf16, detach)[0]
+    (u, weight), (_, own, parents, *rest) = widened(*inputs[:2]), inputs
+    dim, wide, vectors = own.shape[3], weight.shape[3], 1 if kind == "agree" else 2  # q; or centre and precision
+    if dim == wide:
+        return fused_pass(kind, [u, weight, parents, *rest], zero_logit, bf16, detach)[0]
+    parts = parents.split(dim, dim=2)
+    parents = torch.cat([*(F.pad(part, (0, wide - dim)) for part in parts[:vectors]), *parts[vectors:]], dim=2)
+    sums = fused_pass(kind, [u, weight, parents, *rest], zero_logit, bf16, detach)[0]
     return torch.cat([part[..., :dim] for part in sums.split(wide, dim=2)], dim=2)
+
+
+def widened(u: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """To the next sizes that the device's kernels take, by zeros, which add nothing."""
+    sizes = weight.shape[1], weight.shape[3]
+    if runs_triton(u):
+        taken = zip(sizes, (TRITON_IN_DIMS, TRITON_OUT_DIMS), strict=True)
+        more_in, more_out = (next((own - size for own in dims if own >= size), 0) for size, dims in taken)
+    else:
+        more_in, more_out = (-size % native.DIM_MULTIPLE if is_native(u) else 0 for size in sizes)
+    if more_in or more_out:
+        u, weight = F.pad(u, (0, more_in)), F.pad(weight, (0, more_out, 0, 0, 0, more_in))
+    return u.contiguous(), weight.contiguous()
 
 
 @torch.library.custom_op("capsbench::fused_pass", mutates_args=())
@@ -75,7 +89,8 @@ fused_pass.register_autograd(_differentiate, setup_context=_remember)
 
 def backend_for(kind: str, inputs: list[Tensor], *flags: bool) -> str:
     u, weight = inputs[:2]
-    if _suits_triton(u, weight, weight.shape[3]) and triton_is_right(kind, (len(u), *weight.shape), u.device, *flags):
+    form = WITH_MASS if inputs[2].shape[2] == weight.shape[3] + 1 else kind
+    if suits_triton(u, weight) and triton_is_right(form, (len(u), *weight.shape), u.device, *flags):
         return "triton"
     if u.is_cpu:
         notice_if_not_built()
@@ -83,7 +98,7 @@ def backend_for(kind: str, inputs: list[Tensor], *flags: bool) -> str:
 
 
 def implementation(kind: str, backend: str) -> ModuleType | native.Library:
-    return native.libraries().get(backend) or import_module(f"capsbench.kernels.{kind}_{backend}")
+    return native.libraries().get(backend) or import_module(f"capsbench.kernels.{kind.partition('_')[0]}_{backend}")
 
 
 def _backend(kind: str, inputs: list[Tensor], *flags: bool) -> ModuleType | native.Library:
@@ -92,8 +107,8 @@ def _backend(kind: str, inputs: list[Tensor], *flags: bool) -> ModuleType | nati
     return implementation(kind, backend)
 
 
-def _suits_triton(u: Tensor, weight: Tensor, out_dim: int) -> bool:
-    fits = weight.shape[1] in TRITON_IN_DIMS and out_dim in TRITON_OUT_DIMS
+def suits_triton(u: Tensor, weight: Tensor) -> bool:
+    fits = weight.shape[1] in TRITON_IN_DIMS and weight.shape[3] in TRITON_OUT_DIMS
     return fits and u.dtype == torch.float32 and runs_triton(u) and runs_triton(weight)
 
 
@@ -126,7 +141,7 @@ def example_inputs(kind: str, sizes: tuple[int, ...], device: torch.device) -> l
 
     u, weight = normal(batch, children, in_dim) / in_dim**0.5, normal(children, in_dim, parents, out_dim) / 2
     q = normal(batch, parents, out_dim) / 2
-    if kind == "agree":
-        return [u, weight, q]
+    if kind != "moments":
+        return [u, weight, F.pad(q, (0, int(kind == WITH_MASS)))]
     gaussians = torch.cat([q, 0.5 + normal(*q.shape).abs() / 2, 4 + normal(batch, parents, 1)], dim=2)
     return [u, weight, gaussians, u.norm(dim=2)]

@@ -1,6 +1,7 @@
 """The base class of every backbone, and the size of what one gives."""
 
 import math
+import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from capsbench.extensions.finding import Extension
 from capsbench.extensions.loading import PicklesWithSource, load_class
 from capsbench.settings.definition import Settings
 
-LARGEST_SIDE = 1024
+LARGEST_SIDE, SMALL_FEATURES = 1024, 2**20
 
 
 class Backbone(PicklesWithSource, nn.Module):
@@ -86,9 +87,11 @@ def _build(extension: Extension, arguments: tuple[tuple[str, Any], ...], colours
 
 @lru_cache(maxsize=64)
 def _grid(extension: Extension, arguments: tuple[tuple[str, Any], ...], image: tuple[int, int, int]) -> PrimaryGrid:
-    """On tensors that have shapes and no memory."""
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        backbone = _build(extension, arguments, image[0]).eval()
-        _, channels, *sides = backbone(torch.zeros(2, *image)).shape
+    """A large one is run on tensors that have shapes and no memory, which take a second to import."""
+    is_small = dict(arguments)["channels"] * math.prod(image[1:]) <= SMALL_FEATURES
+    with torch.device("cpu" if is_small else "meta"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*meta parameter")  # pretrained weights, which are loaded in earnest later
+        backbone = _build(extension, arguments, image[0]).eval().requires_grad_(False)
+        _, channels, *sides = backbone(torch.zeros(1, *image)).shape
     height, width = ((side + 2 * backbone.primary_padding - backbone.primary_kernel) // 2 + 1 for side in sides)
     return PrimaryGrid(channels, height, width)

@@ -19,6 +19,7 @@ class Flops(NamedTuple):
     step: int
     inference: int
     router: int  # the last layer's, forward and backward
+    convolutions: int  # of the step
 
 
 def count_flops(settings: Settings, task: Task) -> Flops:
@@ -37,13 +38,16 @@ def count_flops(settings: Settings, task: Task) -> Flops:
                 pose = torch.zeros(1, task.classes, OUT_DIM, requires_grad=True)
                 network.decoder(pose, torch.zeros(1, 1, dtype=torch.long)).sum().backward()
     votes = 2 * math.prod(network.router.shape[:4]) if isinstance(network, RoutedNetwork) else 0
-    return Flops(counter.get_total_flops(), forward, 3 * votes)
+    convolutions = sum(
+        count for name, count in counter.get_flop_counts()["Global"].items() if "convolution" in str(name)
+    )
+    return Flops(counter.get_total_flops(), forward, 3 * votes, convolutions)
 
 
 @torch.no_grad()
 def measure_flops(settings: Settings, task: Task) -> int:
     """To classify one image on the plain path, with the sums of every routing pass."""
-    network = build_network(settings.model_copy(update={"path": "plain"}), task).eval()
+    network = build_network(settings.model_copy(update={"path": "plain"}), task).eval().requires_grad_(False)
     with torch.random.fork_rng(devices=[]), FlopCounterMode(display=False) as counter:
         network(torch.zeros(1, *task.image))
     return counter.get_total_flops()

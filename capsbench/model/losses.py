@@ -1,6 +1,7 @@
 """Losses, each summed within an image and averaged over the batch.
 
-`labels` is [B], or [B, objects] for images that hold several classes, or one-hot rows [B, J].
+`presence` is [..., J]. `labels` are class numbers [...], or [..., objects] for images that hold several classes, or
+one-hot rows [..., J].
 """
 
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from capsbench.errors import UserError
+from capsbench.kernels.backends import needs_plain_operators
 
 LEVEL_WEIGHT = 1e-3
 
@@ -27,7 +31,8 @@ class Loss:
 
 
 def margin_loss(presence: Tensor, labels: Tensor) -> Tensor:
-    """Of Sabour et al. 2017. `presence` is [B, J], and `labels` are class numbers or one-hot rows."""
+    """Of Sabour et al. 2017. `presence` is [..., J], and `labels` are class numbers or one-hot rows."""
+    presence, labels = _as_rows(presence, labels)
     target = _targets(presence, labels)
     missed, imagined = F.relu(0.9 - presence).square(), F.relu(presence - 0.1).square()
     return (target * missed + 0.5 * (1 - target) * imagined).sum(1).mean()
@@ -35,15 +40,18 @@ def margin_loss(presence: Tensor, labels: Tensor) -> Tensor:
 
 def spread_loss(presence: Tensor, labels: Tensor, margin: float | Tensor) -> Tensor:
     """Of Hinton et al. 2018: by how much each wrong class comes within `margin` of the true one, squared."""
-    true = presence.gather(1, _indices(presence, labels))  # [B, objects]
-    shortfall = F.relu(margin - (true[:, :, None] - presence[:, None])).square().sum(1)
+    presence, labels = _as_rows(presence, labels)
+    true = presence if labels.is_floating_point() else presence.gather(1, labels)  # [B, J or objects]
+    shortfall = F.relu(margin - (true[:, :, None] - presence[:, None])).square()
+    shortfall = (shortfall * labels[..., None] if labels.is_floating_point() else shortfall).sum(1)
     return ((1 - _targets(presence, labels)) * shortfall).sum(1).mean()
 
 
 def cross_entropy(presence: Tensor, labels: Tensor) -> Tensor:
     """Of the presences as shares of their sum."""
+    presence, labels = _as_rows(presence, labels)
     log_shares = presence.clamp(min=torch.finfo(presence.dtype).tiny).log().log_softmax(1)
-    return -log_shares.gather(1, _indices(presence, labels)).sum(1).mean()
+    return -_of_true(log_shares, labels).mean()
 
 
 def softmax_loss(presence: Tensor, labels: Tensor) -> Tensor:
@@ -51,8 +59,9 @@ def softmax_loss(presence: Tensor, labels: Tensor) -> Tensor:
 
     A softmax leaves their common level free, and Adam would drift it until presence saturates. A slight term holds it.
     """
+    presence, labels = _as_rows(presence, labels)
     logits = logit(presence)
-    true = logits.log_softmax(1).gather(1, _indices(presence, labels)).sum(1)
+    true = _of_true(logits.log_softmax(1), labels)
     return (LEVEL_WEIGHT * logits.logsumexp(1).square() - true).mean()
 
 
@@ -66,12 +75,33 @@ def reconstruction_loss(reconstruction: Tensor, images: Tensor) -> Tensor:
     return (reconstruction - images).square().sum() / len(images)
 
 
-def _targets(presence: Tensor, labels: Tensor) -> Tensor:
+def _as_rows(presence: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, J]; and one-hot rows in its type, or else int64 [B, objects]."""
+    rows, leading = presence.reshape(-1, presence.shape[-1]), presence.shape[:-1]
     if labels.shape == presence.shape:
-        return labels.to(presence.dtype)
-    return torch.zeros_like(presence).scatter(1, _indices(presence, labels), 1.0)
+        return rows, labels.reshape(rows.shape).to(rows.dtype)
+    if labels.shape == leading or (labels.shape[:-1] == leading and not _are_flags(labels)):
+        return rows, labels.long().reshape(rows.shape[0], -1)
+    raise UserError(
+        f"For a presence of {list(presence.shape)}, labels are class numbers of {list(leading)}, with one more axis "
+        f"for several objects, or one-hot rows of {list(presence.shape)}. These are {list(labels.shape)}."
+    )
 
 
-def _indices(presence: Tensor, labels: Tensor) -> Tensor:
-    """[B, objects]."""
-    return (labels.nonzero()[:, 1] if labels.shape == presence.shape else labels.long()).reshape(len(presence), -1)
+def _are_flags(labels: Tensor) -> bool:
+    """Whether rows of the wrong width were meant as one-hot. Reading them would stall a captured or traced step."""
+    if labels.shape[-1] == 1:
+        return False
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        return True
+    is_traced = needs_plain_operators() or torch.compiler.is_compiling()
+    return labels.shape[-1] > 2 and labels.is_cpu and not is_traced and bool(labels.max() <= 1)
+
+
+def _targets(presence: Tensor, labels: Tensor) -> Tensor:
+    return labels if labels.is_floating_point() else torch.zeros_like(presence).scatter(1, labels, 1.0)
+
+
+def _of_true(values: Tensor, labels: Tensor) -> Tensor:
+    """Their sum over each image's classes."""
+    return (values * labels if labels.is_floating_point() else values.gather(1, labels)).sum(1)

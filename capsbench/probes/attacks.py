@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from capsbench.model.losses import cross_entropy
 from capsbench.routing.router import routing_with
-from capsbench.routing.votes import FusedVotes
+from capsbench.routing.tuned import FusedVotes
 
 EPSILONS = (0, 0.01, 0.03, 0.1, 0.2)
 STEPS = 20
@@ -19,8 +19,8 @@ Presence = Callable[[Tensor], Tensor]  # images to [B, J]
 class AttachedVotes(FusedVotes):
     """Gradients flow through every pass, even for a router that was trained with `detach`."""
 
-    def couple(self, logits: Tensor, detach: bool = False) -> Tensor:
-        return super().couple(logits)
+    def _softmax(self, logits: Tensor, detach: bool) -> Tensor:
+        return super()._softmax(logits, detach=False)
 
     def _run(self, kind: str, inputs: list[Tensor], detach: bool) -> Tensor:
         return super()._run(kind, inputs, detach=False)

@@ -56,6 +56,16 @@ class PassMeasurement(Stored):
     timing: Timing  # forward and backward
 
 
+class LayerMeasurement(Stored):
+    """Each pair is of the default and of `einsum`."""
+
+    sizes: tuple[int, ...]  # B, I, K, J, D
+    is_shared: bool  # whether all children have one W
+    way: str  # that the default took
+    timings: tuple[Timing, Timing]  # forward and backward
+    memory_bytes: tuple[int | None, int | None]
+
+
 class Bench(Document):
     started: datetime
     command: str
@@ -66,6 +76,7 @@ class Bench(Document):
     copy_bytes_per_second: float
     measurements: list[Measurement]
     passes: list[PassMeasurement] = []
+    layers: list[LayerMeasurement] = []
     complete: bool = True
 
 

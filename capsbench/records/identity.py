@@ -1,6 +1,7 @@
 """Telling when two ids are one run: a router may have gained a comment, or a limit may be one that is never reached."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from capsbench.records.schema import Record
 from capsbench.settings.definition import LABELS, Settings
@@ -16,6 +17,7 @@ class RunIndex:
         for record in ordered:
             self._learn_extent(record)
         self._runs: dict[str, Record] = {}
+        self.searches: dict[Hashable, Any] = {}  # that were read from these runs
         self._by_id = {r.run_id: self._runs.setdefault(self.identity(r.settings), r) for r in ordered}
 
     @property

@@ -54,7 +54,11 @@ class Row(Stored):
         )
 
     def search(self, index: RunIndex) -> Search | None:
-        return search(self.tuned_on, index, self.trials, self.alternatives) if self.tuned_on else None
+        if self.tuned_on is None:
+            return None
+        if (key := (self.tuned_on.model_dump_json(), self.trials, repr(self.alternatives))) not in index.searches:
+            index.searches[key] = search(self.tuned_on, index, self.trials, self.alternatives)
+        return index.searches[key]
 
     def runs(self, chosen: Trial | None = None) -> list[Settings]:
         settings = chosen.applied(self.settings) if chosen else self.settings

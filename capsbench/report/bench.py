@@ -10,6 +10,8 @@ LABELS = ["Size", "Router", "Path"]
 
 def bench_tables(bench: Bench, name: str) -> list[Table]:
     title = name.replace("bench", "Benchmark").replace("-", " ")
+    if bench.layers:
+        return [_layers_table(bench, f"{name}-layers", f"{title}, the layer alone: {bench.environment.hardware.label}")]
     where = f"{bench.preset} network on {bench.environment.hardware.label}"
     notes = [
         f"Median of {counted(bench.rounds, 'interleaved round')}, the range, and the multiple of the floor: the "
@@ -36,13 +38,34 @@ def bench_tables(bench: Bench, name: str) -> list[Table]:
     return tables if bench.passes else tables[:2]
 
 
+def _layers_table(bench: Bench, name: str, title: str) -> Table:
+    rows = [
+        [
+            *map(Entry, ("shared" if m.is_shared else "for each child", " × ".join(map(str, m.sizes)), m.way)),
+            *map(_time, m.timings),
+            _ratio(*reversed(m.timings)),
+            *(_number(value, 1e-6, 1) for value in m.memory_bytes),
+        ]
+        for m in bench.layers
+    ]
+    columns = ["W", "B × I × K × J × D", "Way", "Default (ms)", "einsum (ms)", "Against einsum"]
+    note = f"Three passes of dynamic routing, forward and backward. Command: {bench.command}"
+    return Table(name, title, [*columns, "Default (MB)", "einsum (MB)"], rows, 2, [note])
+
+
 def _time_rows(bench: Bench) -> list[list[Entry]]:
     steps = {(_size(m.size), m.router, m.path): m.timings.get("step") for m in bench.measurements}
     rows = []
     for m in bench.measurements:
         size, step = _size(m.size), m.timings.get("step")
         if step is None:
-            rows.append([*_labels(m), Entry("out of memory"), *[Entry(BLANK)] * 5])
+            rows.append(
+                [
+                    *_labels(m),
+                    Entry("out of memory" if "does not fit" in str(m.error) else "failed"),
+                    *[Entry(BLANK)] * 5,
+                ]
+            )
             continue
         ratios = _ratio(steps.get((size, m.router, "plain")), step), _ratio(step, steps.get((size, BASELINE, m.path)))
         others = (_time(m.timings.get(name)) for name in ("inference", "router"))

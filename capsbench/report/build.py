@@ -13,7 +13,8 @@ from capsbench.report.leaderboard import leaderboard_tables
 from capsbench.report.methods import methods
 from capsbench.report.overview import leaders_table, overview
 from capsbench.report.probes import probe_table
-from capsbench.report.table import METHODS, SECTIONS, Entry, Table, file_stem, slug
+from capsbench.report.sections import METHODS, SECTIONS
+from capsbench.report.table import Entry, Table, file_stem, slug
 from capsbench.settings.definition import Settings
 from capsbench.settings.names import BASELINE
 from capsbench.settings.study import shipped_studies
@@ -75,11 +76,18 @@ def build_report(
     studies: Sequence[JudgedStudy],
     is_shown: Callable[[Settings], bool] = lambda settings: True,
     names: Mapping[str, str] | None = None,
+    in_brief: bool = False,
 ) -> Report:
-    """The studies come with their verdicts, so what is shown changes none. `names` replaces routers' labels."""
+    """The studies come with their verdicts, so what is shown changes none. `names` replaces routers' labels.
+
+    `in_brief` gives only the overview, which spares the tables of all the studies.
+    """
     led = [own for own in contests(studies) if any(is_shown(c.arm.settings) for c in own.routers)]
     outcomes = {name: judge_claim(name, studies) for name in CLAIMS}
     studies = [shown for study in studies if (shown := _narrowed(study, is_shown)).arms]
+    words = overview(led, results.benches) + claims.claims_in_brief(outcomes)
+    if in_brief:
+        return Report(list(studies), [], results.problems, overview=words)
     arms = [max(alike, key=lambda arm: len(arm.runs)) for alike in group(_arms(studies), lambda arm: arm.key).values()]
     searches = tuning.tuning_arms(results.index, BASELINE, names or {})
     searches = {name: own for name, tried in searches.items() if (own := [a for a in tried if is_shown(a.settings)])}
@@ -105,7 +113,7 @@ def build_report(
         searches,
         [found for study in studies if study.status != EXPLORATORY for found in _answers(study, studies) if found],
         results.folders,
-        overview(led, results.benches) + claims.claims_in_brief(outcomes),
+        words,
     )
 
 

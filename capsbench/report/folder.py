@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from capsbench.console import counted, progress_bar, say
 from capsbench.files import make_writable_folder, write_atomically
 from capsbench.records.schema import Record
@@ -14,7 +16,7 @@ from capsbench.report.formats import FORMATS, to_csv, to_markdown
 from capsbench.report.latex import latex_figure, latex_methods, latex_table
 from capsbench.report.leaderboard import citations, own_citation, placing
 from capsbench.report.site import Picture, site_pages
-from capsbench.report.style import house_style, saved
+from capsbench.report.style import each_saved, house_style, saved
 from capsbench.verdicts.studies import JudgedStudy
 
 TABLE = "table.tex"  # of an entry
@@ -35,15 +37,16 @@ def write_report(report: Report, folder: Path, reproduce: str) -> Path:
     _write(folder, files | ({"methods.tex": latex_methods(report.methods)} if report.methods else {}))
 
     pictures: list[Picture] = []
+    figures: dict[str, Figure] = {}
     with house_style(), progress_bar() as bar:
-        for study in bar.track([*report.studies, None], description="Drawing"):
-            if len(report.studies) > 1:
-                say(f"  {study.title if study else 'The tuning'}")
+        for study in [*report.studies, None]:
             for name, caption, figure in draw_figures(report, [study]):
-                _write(folder, {f"{name}.{suffix}": content for suffix, content in saved(figure).items()})
+                figures[name] = figure
                 _write(folder, {f"figures/{name}.tex": latex_figure(name, caption)})
                 pictures.append(Picture(name, caption, study))
             pictures += _copy_pictures(study, report, folder) if study else []
+        for name, forms in zip(bar.track(figures, description="Drawing"), each_saved([*figures.values()]), strict=True):
+            _write(folder, {f"{name}.{suffix}": content for suffix, content in forms.items()})
     _write(folder, dict(site_pages(report, pictures, reproduce)) | {".nojekyll": ""})
     return folder / "index.html"
 

@@ -2,12 +2,13 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 
 import matplotlib as mpl
-import seaborn as sns
+import matplotlib.style
+from loky import ProcessPoolExecutor, cpu_count
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 
@@ -21,6 +22,7 @@ _OKABE_ITO = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", 
 _TOL = ("#332288", "#999933", "#661100", "#AA4499", "#EE3377", "#882255", "#CC3311", "#BBCC33", "#004488", "#997700")
 COLOURS = (*_OKABE_ITO, *_TOL)
 SPARE_COLOURS = ("#EE8866", "#44AA99", "#117733", "#DDCC77", "#6699CC")
+FIGURES_A_WORKER = 15  # which pay for its start
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
 
 
@@ -36,8 +38,13 @@ def house_style(for_slides: bool = False) -> Iterator[None]:
     }
     own |= {"font.family": [font for font in FONTS if font in installed], "lines.markersize": 3.5}
     own |= {"savefig.dpi": 150} if for_slides else {}
-    style = sns.axes_style("whitegrid") | sns.plotting_context("paper", font_scale=1.15 if for_slides else 0.85) | own
-    with mpl.rc_context(style), warnings.catch_warnings(record=True) as caught:
+    points = 11 if for_slides else 8.2
+    own |= dict.fromkeys(("font.size", "axes.labelsize", "axes.titlesize"), points)
+    own |= dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 0.92 * points)
+    with (
+        mpl.style.context(["seaborn-v0_8-whitegrid", "seaborn-v0_8-paper", own]),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.filterwarnings("always", "Glyph")
         yield
     if any("Glyph" in str(warning.message) for warning in caught):
@@ -50,6 +57,20 @@ def saved(figure: Figure) -> dict[str, bytes]:
     figure.set_layout_engine("none")  # it is laid out now
     figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+def each_saved(figures: Sequence[Figure]) -> Iterator[dict[str, bytes]]:
+    """Saving takes most of a report's time, so many figures go to other processes."""
+    if (workers := min(cpu_count(), len(figures) // FIGURES_A_WORKER)) < 2:
+        yield from map(saved, figures)
+        return
+    with ProcessPoolExecutor(workers) as pool:
+        yield from pool.map(_saved_in_style, figures)
+
+
+def _saved_in_style(figure: Figure) -> dict[str, bytes]:
+    with house_style():
+        return saved(figure)
 
 
 def router_colours(methods: Iterable[str]) -> dict[str, str]:

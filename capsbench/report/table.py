@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from capsbench.report.sections import SECTIONS
 from capsbench.settings.definition import digest
 from capsbench.verdicts.arms import Arm, dataset_order, group
 from capsbench.verdicts.comparisons import Comparison
@@ -13,24 +14,6 @@ from capsbench.verdicts.studies import EXPLORATORY, JudgedStudy
 
 BLANK = "n/a"
 LONGEST_SLUG = 120
-METHODS = "methods"
-# The parts of a report that can be asked for, each with how its tables' names start.
-SECTIONS = {
-    "overview": ("leaders",),
-    "leaderboard": ("leaderboard",),
-    "accuracy": ("accuracy", "assignment", "affine", "reconstruction"),
-    "verdicts": ("verdicts",),
-    "ranking": ("ranking",),
-    "ablations": ("ablation", "decoder", "iterations"),
-    "tuning": ("tuning",),
-    "cost": ("throughput", "cost"),
-    "evidence": ("routing", "layers", "shuffled"),
-    "probes": ("probe",),
-    "bench": ("bench",),
-    "claims": ("conclusions", "claims"),
-    "not-run": ("not-run",),
-    METHODS: (),
-}
 
 
 class Entry(NamedTuple):

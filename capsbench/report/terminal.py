@@ -1,6 +1,6 @@
 """The report in a terminal: the answer on one screen, or the sections that were asked for."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from capsbench.console import command_lines, table_lines, wrapped
@@ -14,7 +14,17 @@ from capsbench.verdicts.studies import JudgedStudy
 SCREEN_LINES, FEW_ROWS = 24, 8
 
 
-def answer_lines(report: Report, overview_first: bool = False) -> list[str]:
+def overview_lines(report: Report) -> list[str]:
+    begun = dict.fromkeys(study.name for study in report.studies if any(arm.runs for arm in study.arms))
+    return [
+        "Does routing help?",
+        "",
+        *_paragraphs(report.overview),
+        *_last_lines(report, begun, ["overview", "claims"]),
+    ]
+
+
+def answer_lines(report: Report) -> list[str]:
     """The study that was run last; then, as far as they fit, its comparisons, the overview and the other studies."""
 
     def order(study: JudgedStudy) -> tuple[bool, float]:
@@ -28,18 +38,19 @@ def answer_lines(report: Report, overview_first: bool = False) -> list[str]:
 
     shown, left = list[str](), list[str]()
     overview = [line for text in report.overview for line in (*wrapped(text), "")][:-1]
-    if overview_first := overview_first and len(report.studies) > 1:
-        add(overview and ["Does routing help?", "", *overview])
     for number, study in enumerate(sorted(report.studies, key=order, reverse=True)):
         if not add(lines := _study_lines(study, report)):
             left += [study.name] if lines else []
         elif not number and not (add(_comparison_lines(study, report)) and len(report.studies) == 1):
-            add([] if overview_first else overview)
-    shown = shown or tables_lines(report.only(["bench"]).tables)
-    notes = [f"More with --study: {', '.join(dict.fromkeys(left))}."] if left else []
+            add(overview)
+    return [*(shown or tables_lines(report.only(["bench"]).tables)), *_last_lines(report, left, report.sections)]
+
+
+def _last_lines(report: Report, studies: Collection[str], sections: Iterable[str]) -> list[str]:
+    notes = [f"More with --study: {', '.join(dict.fromkeys(studies))}."] if studies else []
     notes += [f"Left out: {problem}" for problem in report.problems]
-    notes.append(f"More with --section: {', '.join(report.sections)}, all.")
-    return [*shown, *(line for note in notes for line in wrapped(note, "", "  "))]
+    notes.append(f"More with --section: {', '.join(sections)}, all.")
+    return [line for note in notes for line in wrapped(note, "", "  ")]
 
 
 def entry_lines(report: Report) -> list[str]:

@@ -36,7 +36,7 @@ def watch_couplings(router: Router, *children: Tensor) -> tuple[Capsules, list[T
             return self.unused
 
         def uniform(self) -> Tensor:
-            self.couple(self.u.new_zeros(1, 1, self.weight.shape[2]))
+            self.couple(self.u.new_zeros(1, 1, self.shared.shape[2]))
             self.unused = None
             return super().uniform()
 
@@ -44,7 +44,7 @@ def watch_couplings(router: Router, *children: Tensor) -> tuple[Capsules, list[T
             if c.dim() == 3 and c is not self.unused:  # the router's own, on the scale of couplings that sum to 1
                 if self.unused is not None:
                     passes.pop()
-                own = c.expand(*self.u.shape[:2], self.weight.shape[2])
+                own = c.expand(*self.u.shape[:2], self.shared.shape[2])
                 passes.append(own / own.sum(2, keepdim=True).mean(1, keepdim=True).clamp(min=1e-30))
             self.unused = None
             return super().weighted(c)
@@ -77,10 +77,11 @@ def hides_couplings(router: Router, u: Tensor, *activation: Tensor) -> bool:
         def __init__(self, u: Tensor, weight: Tensor, zero_logit: bool = False, bf16: bool = False) -> None:
             self.u, self.zero_logit, self.bf16 = u, zero_logit, bf16
             self.inner = Votes(u, weight, zero_logit, bf16)
-            for name in ("total", "uniform", "weighted", "dot", "agree", "moments"):
+            for name in ("total", "uniform", "weighted", "dot", "agree", "agree_with_mass", "moments"):
                 setattr(self, name, torch.no_grad()(getattr(self.inner, name)))
 
         weight = property(lambda self: give(self.inner.weight, weights_given))
+        shared = property(lambda self: give(self.inner.shared, weights_given))
 
         def dense(self) -> Tensor:
             return give(self.inner.dense(), votes_given)

@@ -27,9 +27,13 @@ def make_router(
     """A router for any network: `router(u)` takes [B, children, in_dim] and gives `.pose` and `.presence`.
 
     `name` is a built-in or installed router, a .py file or a class. The children may lie on a `grid` of
-    height and width, row by row, with `types` of them at each position.
+    height and width, row by row, with `types` of them at each position. With `shared_weights=True` it takes any
+    number of children. `router(u, mask=mask)` leaves out those whose mask is false.
     """
-    return router_of_shape(name, Shape(children, parents, in_dim, out_dim, types, grid), options)
+    router = router_of_shape(name, Shape(children, parents, in_dim, out_dim, types, grid), options)
+    if router.options.shared_weights:
+        _ = router.child_axes  # now, since a compiled or exported call could not find them
+    return router
 
 
 def router_of_shape(name: str | Path | type[Router], shape: Shape, options: Mapping[str, Any]) -> Router:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple, cast
 
@@ -12,11 +13,12 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from capsbench.errors import UserError
 from capsbench.extensions.loading import PicklesWithSource
-from capsbench.kernels.backends import needs_plain_operators
 from capsbench.kernels.fusions import squash as squash
 from capsbench.kernels.fusions import tuned
 from capsbench.routing.matrices import SIDE, as_vector_weights
-from capsbench.routing.votes import FusedVotes, Votes
+from capsbench.routing.sets import Axes, built_for, child_axes, route_unpadded
+from capsbench.routing.tuned import FusedVotes
+from capsbench.routing.votes import Votes
 
 
 class Capsules(NamedTuple):
@@ -74,6 +76,7 @@ class Router(PicklesWithSource, nn.Module):
     recipe: ClassVar[dict[str, Any]] = {}  # options that runs start from, in place of the defaults above
     tunable: ClassVar[dict[str, list[Any]]] = {}  # options or "loss", and the values that tuning may try
     is_control: ClassVar[bool] = False  # True if it does not route, so that no report credits its gain to routing
+    takes_mask: ClassVar[bool] = False  # True if `route` is unmoved by padding, whose pose and activation are zero
     needs_grid: ClassVar[bool] = False  # True if it cannot run on children that lie on none
     capturable: ClassVar[bool] = True  # False if Python state or branches on values steer `route`
     normalised_over: ClassVar[Literal["parents", "children"] | None] = "parents"  # where its couplings sum to 1
@@ -82,6 +85,8 @@ class Router(PicklesWithSource, nn.Module):
     training_progress: Tensor  # a scalar that rises from 0 to 1 during training, and is 1 outside it
     vote_scale = 1.0
     _extras: Extras | None = None
+    _share = 1.0  # of the batch, that the present call of `route` has
+    _child_axes: Axes | None = None
 
     def __init__(self, shape: Shape, options: Options) -> None:
         super().__init__()
@@ -99,7 +104,7 @@ class Router(PicklesWithSource, nn.Module):
     def add_loss(self, term: Tensor) -> None:
         """In `route`: adds the mean of `term` to this step's loss."""
         if self._extras is not None:
-            self._extras.losses.append(term.mean())
+            self._extras.losses.append(self._share * term.mean())
 
     def log_metric(self, name: str, value: Tensor | float) -> None:
         """In `route`: keeps the mean of `value` as a curve, in the record and in MLflow."""
@@ -114,33 +119,56 @@ class Router(PicklesWithSource, nn.Module):
     def join_stack(self, is_last: bool) -> None:
         """Called once it is built, if it is one of several routed layers."""
 
-    def forward(self, u: Tensor, activation: Tensor | None = None) -> Capsules:
-        return self.route_with(self.votes_type, u, activation)
+    def forward(self, u: Tensor, activation: Tensor | None = None, mask: Tensor | None = None) -> Capsules:
+        """`mask` [B, I] is false for padding. Under a shared W, there may be any number of children."""
+        if activation is not None and mask is None and not activation.is_floating_point():
+            activation, mask = None, activation
+        return self.route_with(self.votes_type, u, activation, *([] if mask is None else [mask]))
 
-    def route_with(self, votes_type: type[Votes], u: Tensor, activation: Tensor | None = None) -> Capsules:
-        if self.weight.dtype.itemsize >= 4:
-            return _route(self, votes_of(self, votes_type, u, activation))
-        state = chain(self.named_parameters(), self.named_buffers())  # in half precision, and widened for the call
-        with _reparametrize_module(self, {name: x.float() for name, x in state if x.is_floating_point()}):
-            wide = _route(self, votes_of(self, votes_type, u, activation))
-        return Capsules(*(part.to(self.weight.dtype) for part in wide))
+    def route_with(
+        self, votes_type: type[Votes], u: Tensor, activation: Tensor | None = None, mask: Tensor | None = None
+    ) -> Capsules:
+        if not torch.jit.is_tracing():
+            _check_children(self, u, activation=activation, mask=mask)
+        if activation is not None:
+            u = torch.where(activation[..., None] != 0, u, 0)
+        if mask is not None:
+            u = torch.where((mask := mask.bool())[..., None], u, 0)
+            activation = None if activation is None else torch.where(mask, activation, 0)
+        route, children = partial(_route, self, votes_type), [u] if activation is None else [u, activation]
+        if mask is not None and u.numel() and not _takes_mask(type(self)):
+            return Capsules(*route_unpadded(self, route, mask, *children))
+        if u.shape[1] == self.shape.children or (_takes_mask(type(self)) and not self.child_axes):
+            return route(u, activation, mask)
+        with built_for(self, torch.arange(u.shape[1], device=u.device)):
+            return route(u, activation, mask)
+
+    @property
+    def child_axes(self) -> Axes:
+        self._child_axes = child_axes(self) if self._child_axes is None else self._child_axes
+        return self._child_axes
+
+    @contextmanager
+    def weighing(self, share: float) -> Iterator[None]:
+        """While it routes only that share of a batch."""
+        self._share = share
+        try:
+            yield
+        finally:
+            self._share = 1.0
 
     def extra_repr(self) -> str:
         return f"{self.shape}, {self.options}"
 
 
 def votes_of(router: Router, votes_type: type[Votes], u: Tensor, activation: Tensor | None = None) -> Votes:
-    children, in_dim, weight = router.shape.children, router.shape.in_dim, cast(Tensor, router.weight)
-    if not torch.jit.is_tracing() and u.shape[1:] != (children, in_dim):
-        raise UserError(f"The router takes [batch, {children}, {in_dim}], not {list(u.shape)}.")
-    if votes_type is FusedVotes and (needs_plain_operators() or u.is_meta or not u.numel()):
+    in_dim, weight = router.shape.in_dim, cast(Tensor, router.weight)
+    if votes_type is FusedVotes and (u.is_meta or not u.numel()):
         votes_type = Votes
     if router.vote_scale != 1:
         weight = weight * router.vote_scale
     if weight.shape[1] == SIDE < in_dim:
         weight = as_vector_weights(weight, in_dim)
-    if weight.shape[0] < children:  # shared over positions
-        weight = weight.repeat(children // weight.shape[0], 1, 1, 1)
     dtype = torch.promote_types(weight.dtype, torch.float32)
     bf16 = torch.is_autocast_enabled(_device_type(u))
     votes = votes_type(u.to(dtype), weight.to(dtype), router.options.zero_logit, bf16)
@@ -186,10 +214,45 @@ def _check(shape: Shape) -> None:
         raise UserError(f"A grid of {list(grid)} positions with {types} types does not hold {children} children.")
 
 
-def _route(router: Router, votes: Votes) -> Capsules:
-    # Softmax and statistics stay in float32; under autocast, only the kernels' matmuls use bf16.
-    with torch.autocast(_device_type(votes.u), enabled=False), tuned(isinstance(votes, FusedVotes)):
-        return router.route(votes)
+def _check_children(router: Router, u: Tensor, **each_child: Tensor | None) -> None:
+    children, _, in_dim, _, types, grid = router.shape
+    count, is_shared = u.shape[1] if u.dim() == 3 else 0, router.options.shared_weights
+    fits = count > 0 and count % types == 0 and (count <= children or not grid) if is_shared else count == children
+    if not fits or u.shape[2] != in_dim:
+        many = f"{f'up to {children}' if grid else 'any number'}{f', in multiples of {types}' * (types > 1)}"
+        advice = (
+            "" if is_shared or count in (0, children) else " With shared_weights=True, it takes any number of children."
+        )
+        raise UserError(
+            f"The router takes [batch, {many if is_shared else children}, {in_dim}], not {list(u.shape)}.{advice}"
+        )
+    for name, tensor in each_child.items():
+        if tensor is not None and tensor.shape != u.shape[:2]:
+            raise UserError(
+                f"The {name} must be [batch, children], which is {list(u.shape[:2])}, not {list(tensor.shape)}."
+            )
+
+
+def _takes_mask(kind: type[Router]) -> bool:
+    """Only the class that wrote `route` can say so."""
+    return next(vars(own) for own in kind.__mro__ if "route" in vars(own)).get("takes_mask", False)
+
+
+def _route(
+    router: Router, votes_type: type[Votes], u: Tensor, activation: Tensor | None = None, mask: Tensor | None = None
+) -> Capsules:
+    def in_float32() -> Capsules:
+        votes = votes_of(router, votes_type, u, activation)
+        votes.mask = mask
+        # Softmax and statistics stay in float32; under autocast, only the kernels' matmuls use bf16.
+        with torch.autocast(_device_type(u), enabled=False), tuned(isinstance(votes, FusedVotes)):
+            return router.route(votes)
+
+    if (dtype := router.weight.dtype).itemsize >= 4:
+        return in_float32()
+    state = chain(router.named_parameters(), router.named_buffers())  # in half precision, and widened for the call
+    with _reparametrize_module(router, {name: x.float() for name, x in state if x.is_floating_point()}):
+        return Capsules(*(part.to(dtype) for part in in_float32()))
 
 
 def _device_type(u: Tensor) -> str:

@@ -2,17 +2,21 @@
 
 import base64
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from capsbench.console import say
 from capsbench.data.dataset import Split
 from capsbench.data.images import as_rgb
 from capsbench.data.scenes import overlay, to_pixels
 from capsbench.data.splits import Splits
-from capsbench.files import replacing, write_atomically
+from capsbench.errors import describe
+from capsbench.files import CannotWrite, replacing, write_atomically
 from capsbench.model.flops import measure_flops
 from capsbench.model.networks import count_parameters
 from capsbench.probes.assignment import score_assignment
@@ -23,6 +27,8 @@ from capsbench.records.schema import Couplings, Metrics, Record
 from capsbench.runs.tensors import save_tensors
 from capsbench.training.evaluation import Evaluator
 from capsbench.training.loop import NotFinite, Training, task_of
+
+T = TypeVar("T")
 
 
 def score(training: Training, record: Record, folder: RunFolder, peak_memory: int | None) -> None:
@@ -45,12 +51,13 @@ def score(training: Training, record: Record, folder: RunFolder, peak_memory: in
         inference_images_per_second=evaluator.images_per_second(splits.test),
         peak_memory_bytes=peak_memory,
         parameters=count_parameters(training.network),
-        flops=measure_flops(record.settings, task_of(splits)),
+        flops=_measured("FLOPs", measure_flops, record.settings, task_of(splits)),
     )
-    record.evidence = gather_evidence(evaluator, splits.familiar)  # first: a stop here must leave no metrics
-    record.metrics = metrics
-    if truth := splits.dataset.truth:
-        record.evidence.assignment = score_assignment(evaluator, splits.test, truth, len(test.counts))
+    record.evidence = _measured("evidence", gather_evidence, evaluator, splits.familiar)
+    record.metrics = metrics  # only now, since a stop before must leave none
+    if (truth := splits.dataset.truth) and record.evidence:
+        scored = evaluator, splits.test, truth, len(test.counts)
+        record.evidence.assignment = _measured("assignment", score_assignment, *scored)
     assert record.data
     record.data.test_images, record.data.test_counts = len(test.labels), test.counts.tolist()
     # Distorted or overlapped copies of one digit are not independent trials.
@@ -60,7 +67,7 @@ def score(training: Training, record: Record, folder: RunFolder, peak_memory: in
     save_tensors(folder.predictions, {"label": test.labels, "prediction": test.guesses, "presence": test.presence})
     if not record.settings.is_tuning:
         record.right = base64.b64encode(np.packbits(test.right.numpy()).tobytes()).decode()
-        store_couplings(folder, record, evaluator, splits)
+        _measured("couplings", store_couplings, folder, record, evaluator, splits)
     images, drawn = evaluator.reconstruct(splits.test.sample(12))
     if drawn is not None:
         with replacing(folder.picture) as file:
@@ -77,6 +84,17 @@ def store_couplings(folder: RunFolder, record: Record, evaluator: Evaluator, spl
     if examples:
         couplings = Couplings(weights_sha256=str(record.weights_sha256), examples=examples)
         write_atomically(folder.couplings, couplings.model_dump_json().encode())
+
+
+def _measured(name: str, measure: Callable[..., T], *arguments: object) -> T | None:
+    """Nothing that is only measured may cost a run its result."""
+    try:
+        return measure(*arguments)
+    except (CannotWrite, OSError):
+        raise
+    except Exception as error:
+        say(f"The run could not measure its {name}: {describe(error)}")
+        return None
 
 
 def _sheet(columns: Tensor) -> Image.Image:

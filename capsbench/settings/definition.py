@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -148,7 +149,7 @@ class Settings(BaseModel):
 
     def takes(self, name: str) -> bool:
         """Whether this setting means anything to the network."""
-        return name not in network_settings() or name in self.extension("model").declared("takes", ())
+        return name not in _lacked(self.model, self.sources.get("model"))
 
     def extension(self, kind: str) -> Extension:
         if kind == "router":
@@ -170,6 +171,11 @@ class Settings(BaseModel):
 def network_settings() -> tuple[str, ...]:
     """Those that only a network can give a meaning: all that the CapsNet takes. One that a network lacks is refused."""
     return Extension("model", "capsnet").declared("takes", ())
+
+
+@cache
+def _lacked(model: str, source: str | None) -> set[str]:
+    return {*network_settings()} - {*Extension("model", model, source).declared("takes", ())}
 
 
 CHOICES = {name: field for name, field in Settings.model_fields.items() if field.description}

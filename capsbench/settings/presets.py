@@ -1,6 +1,7 @@
 """The recipes, as departures from the defaults of `Settings`; and a run's settings, as departures from its recipe."""
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 from capsbench.errors import UserError
@@ -70,8 +71,12 @@ def preset_values(preset: str, dataset: Extension | None, input: str = "images")
     return _DEFAULTS | _CAPSULES | {"max_steps": _CAPSULE_STEPS[preset]} | defaults | departing.get(preset, {})
 
 
+_shared_values = cache(preset_values)
+
+
 def preset_of(settings: Settings) -> dict[str, Any]:
-    return preset_values(settings.preset, settings.extension("dataset"), settings.input)
+    """Not to be changed, since callers share it."""
+    return _shared_values(settings.preset, settings.extension("dataset"), settings.input)
 
 
 def recipe_of(router: Extension, preset: str) -> dict[str, Any]:

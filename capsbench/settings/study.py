@@ -94,6 +94,13 @@ def shipped_studies() -> dict[str, Path]:
     return {file.stem: file for file in sorted(STUDIES.glob("*.toml"))}
 
 
+def study_file(reference: str | Path | None) -> Path:
+    path = shipped_studies().get(str(reference or "main")) or Path(reference or "").expanduser()
+    if not path.suffix and not path.is_file():
+        raise unknown("study", str(reference), shipped_studies())
+    return path
+
+
 def main_routers() -> Sequence[str]:
     return declare().grids[0]["router"]
 
@@ -111,9 +118,7 @@ def declare(
     axes = axes or {}
     given = {key: value for key, value in statement.items() if value is not None}
     overrides = _overrides(axes, seeds, tune, tune_on, trials)
-    path = shipped_studies().get(str(reference or "main")) or Path(reference or "").expanduser()
-    if not path.suffix and not path.is_file():
-        raise unknown("study", str(reference), shipped_studies())
+    path = study_file(reference)
     (written, grids), (_, (main,)) = _read(path), _read(STUDIES / "main.toml")
     if axes and not reference:
         written = {"name": "ad hoc"}

@@ -39,6 +39,7 @@ LEAST_PROXY = 0.25  # of the steps of a run
 OVERHEAD = 1.2  # evaluation and saving, on top of the steps
 CALL_SECONDS = 0.004  # of any step, however small
 SHARE_OF_MATMUL_RATE = {"cpu": 0.6}  # that a step reaches; elsewhere a tenth
+WINOGRAD_SAVES = 0.95  # of the time of the convolutions
 NETWORK = {"model", "backbone", "channels", "types", "capsule_layers", "hidden_types", "padding", "sources"}
 NETWORK |= {"data_hash", "crop", "stride"}
 SPEED = NETWORK | {"router", "router_source", "options", "path"}
@@ -172,7 +173,9 @@ def estimate_seconds(
     name, measured = device_name(device), defaultdict(list)
     for record in records:
         if record.metrics and record.environment and record.environment.hardware.name == name:
-            measured[record.settings.model_dump_json(include=SPEED)].append(record.metrics.train_images_per_second)
+            share = record.environment.hardware.threads / torch.get_num_threads() if device.type == "cpu" else 1
+            speed = record.settings.model_dump_json(include=SPEED)
+            measured[speed].append(record.metrics.train_images_per_second / share)
     rates = {key: median(values) for key, values in measured.items()}
 
     seconds = 0.0
@@ -181,7 +184,10 @@ def estimate_seconds(
         task, images = _size_of(run, data_dir)
         speed, network = (run.model_dump_json(include=names) for names in (SPEED, NETWORK))
         if speed not in rates and network not in rates:
-            rates[network] = 1 / (count_flops(run, task).step / flop_rate + CALL_SECONDS / run.batch_size)
+            flops = count_flops(run, task)
+            is_winograd = device.type == "cpu" and run.path == "tuned" and run.takes("types") and run.backbone == "conv"
+            products = flops.step - is_winograd * WINOGRAD_SAVES * flops.convolutions
+            rates[network] = 1 / (products / flop_rate + CALL_SECONDS / run.batch_size)
         schedule = _schedule(run, images)
         seconds += OVERHEAD * schedule.total_steps * schedule.batch / (rates.get(speed) or rates[network])
     return seconds

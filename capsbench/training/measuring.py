@@ -36,14 +36,15 @@ def matmul_rate(device: torch.device) -> float:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
-    """The most tensor memory that `work` holds at once, beyond what was held before. None on MPS."""
+    """The most tensor memory that `work` holds at once, beyond what was held before; if that can be measured."""
     gc.collect()  # an earlier run's tensors must not be freed in the middle of the measurement
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    if device.type != "cpu":
+    if device.type != "cpu" or torch.autograd._profiler_enabled():  # a second profiler would end the user's own
+        work()
         return None
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports its own start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -98,6 +98,9 @@ class Step:
         synchronize(self.device)
         return None if transient is None else transient + sum(tensor.nbytes for tensor in start.values())
 
+    def release_graph(self) -> None:
+        self._replay, self.graphed = None, False
+
     def state(self) -> dict[str, Tensor]:
         state = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
         for name, parameter in self.network.named_parameters():

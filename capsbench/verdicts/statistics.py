@@ -1,13 +1,14 @@
 """The statistics behind the verdicts, as small functions of numbers."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
-from statistics import fmean, variance
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, stats
+from scipy.special import nctdtrinc, stdtr, stdtrit  # of the t distributions. scipy.stats takes a second to import.
 
 ALPHA, POWER, LEAST_SEEDS, MOST_SEEDS = 0.05, 0.8, 3, 1000
 BETTER, WORSE, NEGLIGIBLE, EQUIVALENT, UNDECIDED = "better", "worse", "negligible", "equivalent", "undecided"
@@ -24,7 +25,7 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, sample: Sequence[float], resolution: float = 0) -> "Estimate":
         """Accuracies move in steps of one test image, so a few seeds can agree by chance. No spread is under a step."""
-        spread = max(variance(sample) if sample[1:] else 0, resolution**2)
+        spread = max(_variance(sample) if sample[1:] else 0, resolution**2)
         return cls(fmean(sample or [0]), (spread / max(len(sample), 1),), (len(sample),))
 
     @property
@@ -98,8 +99,8 @@ def p_values(
     means: np.ndarray, errors: np.ndarray, freedoms: np.ndarray, margin: float, is_tested: np.ndarray
 ) -> list[np.ndarray]:
     """Of a t-test, and of two one-sided tests against the margin. The last axis is Holm's family."""
-    different = 2 * stats.t.sf(abs(means) / errors, freedoms)
-    equivalent = stats.t.sf((margin - abs(means)) / errors, freedoms)
+    different = 2 * stdtr(freedoms, -abs(means) / errors)
+    equivalent = stdtr(freedoms, (abs(means) - margin) / errors)
     return [holm(np.where(is_tested, p, 1)) for p in (different, equivalent)]
 
 
@@ -120,28 +121,36 @@ def against_published(ours: Sequence[float], mean: float, spread: float | None, 
     """Our mean less a published one. Without a published spread, theirs is one run with our spread."""
     own = Estimate.of(ours)
     if spread is None:
-        return Estimate(own.mean - mean, (variance(ours) * (1 + 1 / len(ours)),), own.sizes)
+        return Estimate(own.mean - mean, (_variance(ours) * (1 + 1 / len(ours)),), own.sizes)
     return weighted_sum([own, Estimate(mean, (spread**2 / trials,), (trials,))], [1, -1])
 
 
 def _seeds_to_decide(estimate: Estimate, margin: float, alpha: float) -> int:
     """Were the true difference and spreads the observed ones: until some verdict would come 80% of the time."""
-    seeds = np.arange(estimate.seeds + 1, max(MOST_SEEDS, estimate.seeds + 1) + 1)
-    error = np.sqrt(np.dot(estimate.variances, estimate.sizes) / seeds + estimate.lasting)
-    t = stats.t(estimate.freedom * (seeds - 1) / (estimate.seeds - 1))
-    # A mean is undecided if its size lies between these.
-    least, most = (margin - t.isf(alpha) * error).clip(min=0), t.isf(alpha / 2) * error
-    centres = estimate.mean, -estimate.mean
-    undecided = sum(t.cdf((most - centre) / error) - t.cdf((least - centre) / error) for centre in centres)
-    return int(np.append(seeds[undecided <= 1 - POWER], MOST_SEEDS)[0])
+
+    def is_enough(seeds: int) -> bool:
+        error = math.sqrt(spread / seeds + estimate.lasting)
+        freedom = estimate.freedom * (seeds - 1) / (estimate.seeds - 1)
+        # A mean is undecided if its size lies between these.
+        least, most = max(0, margin - _critical(freedom, 2 * alpha) * error), _critical(freedom, alpha) * error
+        centres = estimate.mean, -estimate.mean
+        undecided = sum(stdtr(freedom, (most - own) / error) - stdtr(freedom, (least - own) / error) for own in centres)
+        return bool(undecided <= 1 - POWER)
+
+    spread = float(np.dot(estimate.variances, estimate.sizes))
+    return bisect_left(range(MOST_SEEDS), True, lo=min(estimate.seeds + 1, MOST_SEEDS), key=is_enough)
+
+
+def _variance(sample: Sequence[float]) -> float:
+    mean = fmean(sample)
+    return math.fsum((value - mean) ** 2 for value in sample) / (len(sample) - 1)
 
 
 @cache
 def _critical(freedom: float, alpha: float) -> float:
-    return float(stats.t.isf(alpha / 2, freedom))
+    return -float(stdtrit(freedom, alpha / 2))
 
 
 @cache
 def _detectable_t(freedom: int, alpha: float) -> float:
-    critical = _critical(freedom, alpha)
-    return optimize.brentq(lambda shift: stats.nct.sf(critical, freedom, shift) - POWER, 0, 2 * critical + 1)
+    return float(nctdtrinc(freedom, 1 - POWER, _critical(freedom, alpha)))

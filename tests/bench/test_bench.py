@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from capsbench import make_router
+from capsbench.bench import layers
 from capsbench.bench.workload import random_dataset
 from capsbench.kernels.backends import FASTEST
 from capsbench.records.bench import read_benches
@@ -128,3 +130,14 @@ def test_bench_keeps_what_it_measured_when_time_or_memory_runs_out(cli, monkeypa
 )
 def test_bad_flags(cli, flags, message):
     assert message in cli("bench", *flags.split(), code=1).err
+
+
+def test_the_grid_of_layers_times_the_default_beside_an_einsum_that_gives_the_same(cli, monkeypatch):
+    assert {(True, 16, 768, 1000), (True, 4096, 4, 10), (False, 196, 384, 10)} <= set(layers.layer_grid())
+    monkeypatch.setattr("capsbench.bench.measure.layer_grid", lambda: [(True, 16, 64, 10), (False, 16, 384, 2)])
+    out = cli("bench", "--layers", "--rounds", 1).out
+    assert all(word in out for word in ("factored", "stored", "einsum (MB)")) and "stored" in cli("report").out
+    assert "grid of its own" in cli("bench", "--layers", "--router", "em", code=1).err
+    for is_shared in (False, True):
+        router, u = make_router("dynamic", 6, 3, shared_weights=is_shared, weight_std=0.3), torch.randn(2, 6, 8)
+        torch.testing.assert_close(layers.by_einsum(u, router.weight), router(u).pose)

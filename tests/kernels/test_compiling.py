@@ -5,14 +5,13 @@ import os
 import re
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from capsbench.kernels.passes import example_inputs
+from capsbench.kernels.passes import example_inputs, implementation
 
 triton = pytest.importorskip("triton")
 
@@ -25,7 +24,7 @@ def test_kernels_compile_once_for_all_batches_and_fit_real_cards(capability):
     assert done.returncode == 0, done.stderr
     builds = json.loads(done.stdout)
     in_bf16 = [build for build in builds if build["bf16"]]
-    assert (len(in_bf16), len(builds)) == (10, 10 + 10 + 6)
+    assert (len(in_bf16), len(builds)) == (20, 20 + 20 + 6)
     assert all(build["tensor_cores"] for build in in_bf16)
     assert max(build["shared"] for build in builds) <= 99 * 1024  # the least of any Ampere card
     if capability == 90:  # three programs then fit a multiprocessor
@@ -37,6 +36,7 @@ def compile_all(capability):
     from triton.runtime import JITFunction, driver
 
     from capsbench.kernels import fusions_triton as fusions
+    from capsbench.kernels.given_triton import derivatives
 
     target, run, builds = GPUTarget("cuda", capability, 32), JITFunction.run, {}
     driver.set_active(
@@ -57,12 +57,17 @@ def compile_all(capability):
 
     JITFunction.run = compile_instead
     for batch in (128, 1, 12, 272):
-        for kind in ("agree", "moments"):
-            module = import_module(f"capsbench.kernels.{kind}_triton")
+        for kind in ("agree", "agree_with_mass", "moments"):
+            module = implementation(kind, "triton")
             for sizes, bf16 in (((batch, 1152, 8, 10, 16), True), ((batch, 37, 8, 3, 16), False)):
                 inputs = example_inputs(kind, sizes, torch.device("cpu"))
                 out, normaliser = module.forward(inputs, not bf16, bf16)
                 module.backward(inputs, normaliser, out, bf16, False)
+                if kind == "agree":
+                    u, weight, q = inputs
+                    c = derivatives(u, weight, None, q, True, bf16)[0]
+                    for by_c in (False, True):
+                        derivatives(u, weight, c, q, by_c, bf16)
         s, features = torch.empty(batch, 1152, 8).bfloat16(), torch.empty(batch, 256, 20, 20).bfloat16()
         fusions.squash_backward([s], None, fusions.squash_forward([s]))
         for inputs in ([features, torch.empty(256)], [torch.empty(256, 256, 9, 9)]):

@@ -19,7 +19,8 @@ from capsbench.kernels.conv import primary_conv
 from capsbench.kernels.guard import relative_errors
 from capsbench.kernels.passes import example_inputs
 from capsbench.kernels.winograd_native import Axis
-from capsbench.routing.votes import FusedVotes, Votes
+from capsbench.routing.tuned import FusedVotes
+from capsbench.routing.votes import Votes
 
 from helpers import CPU, ROOT, float64_pass, training
 
@@ -167,7 +168,7 @@ def test_the_convolution_refuses_features_that_do_not_fit(shape):
 
 
 @pytest.mark.parametrize("name", ["dynamic", "attention", "em", "inverted"])
-def test_routers_with_shared_weights_and_a_zero_logit_give_what_stored_votes_give(name, backends_used):
+def test_routers_with_shared_weights_and_a_zero_logit_give_what_stored_votes_give(name, backends_used, fused):
     router = capsbench.make_router(name, 10, 3, types=2, shared_weights=True, zero_logit=True, weight_std=0.4)
     u = capsbench.squash(torch.randn(3, 10, 8)).requires_grad_()
     outs = router(u), router.route_with(Votes, u)
@@ -217,11 +218,9 @@ def test_no_pointer_is_passed_for_a_tensor_of_the_wrong_kind(position, spoil, me
         library.backward(tensors[:4], *tensors[4:], False, False)
 
 
-def test_other_sizes_and_types_go_to_pytorch(backends_used):
-    for in_dim, dtype in ((5, torch.float32), (8, torch.float64)):
-        backends_used.clear()
-        capsbench.make_router("dynamic", 4, 3, in_dim).to(dtype)(torch.rand(2, 4, in_dim, dtype=dtype))
-        assert "torch" in backends_used
+def test_float64_goes_to_pytorch(backends_used, fused):
+    capsbench.make_router("dynamic", 4, 3).double()(torch.rand(2, 4, 8, dtype=torch.float64))
+    assert backends_used == {"torch"}
 
 
 @pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs GCC on Linux")

@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from capsbench.kernels import guard, passes
+from capsbench.kernels import given, guard, passes
 from capsbench.routing.votes import Votes
 
 from helpers import float64_pass, skip_on_older_cards
@@ -19,13 +19,13 @@ SIZES = [(1, 1, 8, 1, 16), (1, 13, 8, 3, 16), (70, 9, 8, 2, 16), (3, 37, 4, 5, 3
 
 
 def results(kind, backend, inputs, grad, zero_logit, detach, bf16=False):
-    module = import_module(f"capsbench.kernels.{kind}_{backend}")
+    module = passes.implementation(kind, backend)
     out, normaliser = module.forward(inputs, zero_logit, bf16)
     return [out, *module.backward(inputs, normaliser, grad, bf16, detach)]
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-@pytest.mark.parametrize("kind", ["agree", "moments"])
+@pytest.mark.parametrize("kind", ["agree", "agree_with_mass", "moments"])
 @pytest.mark.parametrize(("zero_logit", "detach"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.slow
@@ -37,6 +37,13 @@ def test_output_and_every_gradient_match_float64(backend, kind, sizes, zero_logi
     ours = results(kind, backend, inputs, grad, zero_logit, detach)
     for got, expected in zip(ours, float64_pass(kind, inputs, grad, zero_logit, detach), strict=True):
         torch.testing.assert_close(got.double(), expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.slow
+def test_the_sums_under_given_couplings_match_float64(sizes, monkeypatch):
+    monkeypatch.setattr("capsbench.kernels.triton_common.PROGRAMS", 8)
+    assert given.triton_is_right.__wrapped__(sizes, DEVICE, False)
 
 
 @pytest.mark.parametrize("kind", ["agree", "moments"])
@@ -56,18 +63,19 @@ def test_the_check_at_the_start_of_a_run_accepts_a_right_kernel_and_rejects_a_wr
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("name", "out_dim"), [("dynamic", 16), ("attention", 16), ("inverted", 8), ("em", 8)])
-def test_routers_give_the_same_through_the_kernels_as_through_stored_votes(name, out_dim, monkeypatch, backends_used):
+@pytest.mark.parametrize("name", ["dynamic", "attention", "inverted", "em", "heinsen", "max-min", "self", "graph"])
+def test_every_routers_main_work_has_a_kernel_that_agrees_with_stored_votes(name, monkeypatch, backends_used, fused):
     import capsbench
 
-    monkeypatch.setattr(passes, "_suits_triton", lambda u, weight, out_dim: out_dim == 16)
-    router = capsbench.make_router(name, 10, 3, 8, out_dim, types=2, shared_weights=True, weight_std=0.4)
-    u = capsbench.squash(torch.randn(3, 10, 8, device=DEVICE)).requires_grad_()
+    monkeypatch.setattr(passes, "runs_triton", lambda x: True)
+    in_dim, out_dim = (6, 10) if name in ("inverted", "em", "max-min") else (8, 16)  # those are widened
+    router = capsbench.make_router(name, 10, 3, in_dim, out_dim, types=2, shared_weights=True, weight_std=0.4)
+    u = capsbench.squash(torch.randn(3, 10, in_dim, device=DEVICE)).requires_grad_()
     router.to(DEVICE)
-    fused, stored = router(u), router.route_with(Votes, u)
-    grads = [torch.autograd.grad(out.pose[..., 0].sum(), [u, router.weight]) for out in (fused, stored)]
-    torch.testing.assert_close((*fused, *grads[0]), (*stored, *grads[1]), rtol=1e-3, atol=1e-4)
-    assert "triton" in backends_used and "torch" not in backends_used
+    tuned, stored = router(u), router.route_with(Votes, u)
+    grads = [torch.autograd.grad(out.pose[..., 0].sum(), [u, router.weight]) for out in (tuned, stored)]
+    torch.testing.assert_close((*tuned, *grads[0]), (*stored, *grads[1]), rtol=1e-3, atol=1e-4)
+    assert backends_used == {"triton"}
 
 
 @pytest.mark.cuda

@@ -14,7 +14,7 @@ from capsbench.kernels.backends import FASTEST
 from capsbench.model.networks import Task, build_network, count_parameters
 from capsbench.routing.couplings import router_inputs
 from capsbench.routing.router import routers_in, votes_of
-from capsbench.routing.votes import FusedVotes
+from capsbench.routing.tuned import FusedVotes
 from capsbench.runs.resolve import resolve
 
 from helpers import ROUTERS, SINKHORN, tiny, train, trained, training

@@ -8,7 +8,8 @@ import pytest
 
 from capsbench.cli import app
 from capsbench.report.answers import answers
-from capsbench.report.table import SECTIONS, in_points
+from capsbench.report.sections import SECTIONS
+from capsbench.report.table import in_points
 
 from helpers import fake_record, report_of, sample, seeds, store, tiny
 

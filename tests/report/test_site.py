@@ -13,7 +13,7 @@ from capsbench.report.figures import draw_figures
 from capsbench.report.folder import write_report
 from capsbench.report.formats import to_markdown
 from capsbench.report.style import house_style
-from capsbench.report.terminal import answer_lines
+from capsbench.report.terminal import overview_lines
 
 from helpers import NASTY, RUNS, browser_page, declared, fake_record, report_of, seeds, store
 
@@ -53,7 +53,7 @@ def test_the_answer_comes_first_and_then_each_study_in_a_line(report):
     ]
     places = list(map(to_markdown(report).index, lines))
     assert places == sorted(places)
-    assert lines[0] in " ".join(" ".join(answer_lines(report, overview_first=True)).split())
+    assert lines[0] in " ".join(" ".join(overview_lines(report)).split())
     (with_cnn,) = (t for t in report.tables if t.name.startswith("accuracy") and t.study.name == "../odd")
     assert with_cnn.columns[0] == "Router or control"
 
@@ -104,7 +104,7 @@ def test_no_command_on_a_page_names_a_file_of_the_users(cli):
 @pytest.mark.slow
 def test_a_reader_goes_from_a_question_to_the_runs_behind_a_number(report, capsys):
     index = write_report(report, Path("site"), "capsbench reproduce").resolve()
-    assert "study suite" in capsys.readouterr().err and {path.name for path in Path().iterdir()} == {"site"}
+    assert "drawing the figures" in capsys.readouterr().err and {path.name for path in Path().iterdir()} == {"site"}
     assert [target for file in index.parent.glob("*.html") for target in dead_links(file)] == []
     with browser_page() as page:
         page.context.grant_permissions(["clipboard-read", "clipboard-write"])

@@ -34,6 +34,7 @@ FAULTS = {
     "couplings": "v = votes.dense(); return Capsules.from_pose(squash((v.sum(3, True).softmax(dim=1) * v).sum(1)))",
     "couplings ": "return Capsules.from_pose(squash(votes.weighted(votes.dense().sum(3).sigmoid())))",
     "paths_agree": "votes.dense().mul_(2); return Capsules.from_pose(squash(votes.agree(s)))",
+    "padding": "return Capsules.from_pose(squash(s / len(votes.u[0])))\n    takes_mask = True",
     "options_matter": "return Capsules.from_pose(squash(s))",
     "overfits": "return Capsules(s, (0 * s.sum(2)).sigmoid())",
 }

@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 
 import capsbench
 from capsbench.routing.couplings import watch_couplings
-from capsbench.routing.votes import FusedVotes, Votes
+from capsbench.routing.tuned import FusedVotes
+from capsbench.routing.votes import Votes
 from capsbench.runs.resolve import resolve
 
 from helpers import CPU, ROUTERS
 
+pytestmark = pytest.mark.usefixtures("fused")
 both_paths = pytest.mark.parametrize("votes_type", [Votes, FusedVotes])
 every_router = pytest.mark.parametrize("name", ROUTERS)
 squash = capsbench.squash

@@ -14,18 +14,19 @@
 
 typedef Vector Row[VECTORS]; /* one number for each image of a block */
 
-/* native.py mirrors this. A parent is `q` [D], or in the moments pass its centre, precision and bias [2D + 1]. */
+/* native.py mirrors this. A parent is `q` [D], with room for its mass if that is wanted; or in the moments pass its
+ * centre, precision and bias [2D + 1]. */
 typedef struct {
     int64_t batch, children, in_dim, parents, out_dim;
-    int64_t moments, zero_logit, detach;
+    int64_t moments, mass, zero_logit, detach;
     int64_t image_parts, child_parts;                 /* parts that share a sum each write their own copy of it */
     const float *u, *weight, *parent, *activation;    /* [B, I, K], [I, K, J, D], [B, J, parent], [B, I] */
     const float *grad;                                /* [B, J, parent] */
     float *normaliser;                                /* [B, I] */
     float *sums;                                      /* [child_parts, B, J, parent]; backward, the parents' gradient */
     float *d_u, *d_weight, *d_activation;             /* d_weight is [image_parts, I, K, J, D], and starts at zero */
-    const float *couplings;                           /* [B, I, J], if they are given in place of the softmax */
-    float *dots;                                      /* [B, I, J]: then the logits are written here */
+    const float *couplings;                           /* [I, J, B], if they are given in place of the softmax */
+    float *dots;                                      /* [I, J, B], if the logits are wanted in its place */
 } Pass;
 
 /* One part's working memory, and where in the pass it stands. */
@@ -39,7 +40,7 @@ typedef struct {
     Row *activation, *normaliser;         /* [tile]; backward, the activation gives way to its gradient */
 } Cache;
 
-INLINE int64_t parent_width(const Pass *pass) { return pass->moments ? 2 * pass->out_dim + 1 : pass->out_dim; }
+INLINE int64_t parent_width(const Pass *pass) { return pass->out_dim + (pass->moments ? pass->out_dim + 1 : pass->mass); }
 
 INLINE int64_t most_in_tile(const Pass *pass) {
     return least(16, divide_up(TILE_BYTES, pass->parents * pass->out_dim * sizeof(Row)));
@@ -66,6 +67,16 @@ static void read_rows(const Cache *c, Row *rows, const float *matrix, int64_t st
 
 static void write_rows(const Cache *c, const Row *rows, float *matrix, int64_t stride, int64_t count) {
     copy_transposed(matrix + c->image * stride, stride, (const float *)rows, BLOCK, count, c->images);
+}
+
+/* The tile's rows of an [I, J, B] array. */
+static void read_couplings(const Cache *c, Row *rows, const float *array, int64_t batch) {
+    if (c->images < BLOCK) memset(rows, 0, c->tile * c->J * sizeof(Row));
+    FOR(n, c->tile * c->J) memcpy(rows[n], array + (c->child * c->J + n) * batch + c->image, c->images * sizeof(float));
+}
+
+static void write_couplings(const Cache *c, const Row *rows, float *array, int64_t batch) {
+    FOR(n, c->tile * c->J) memcpy(array + (c->child * c->J + n) * batch + c->image, rows[n], c->images * sizeof(float));
 }
 
 /* sums[n] += sum over m < count of weight[n * n_stride + m * m_stride] rows[m], for n < 4 */
@@ -96,7 +107,7 @@ INLINE void vote(const Cache *c, const float *weight, int64_t t, int64_t j, int 
     }
     EACH(v) {
         c->coupling[t * J + j][v] = moments ? parent[2 * D][v] - 0.5f * logit[v] : logit[v];
-        if (backward) c->gain[t * J + j][v] = moments ? grad[2 * D][v] + gain[v] : gain[v];
+        if (backward) c->gain[t * J + j][v] = c->width > D ? grad[c->width - 1][v] + gain[v] : gain[v];
     }
 }
 
@@ -144,7 +155,7 @@ INLINE void gather_votes(const Cache *c, int64_t j, int moments) {
             if (moments) sums[D + d + n][v] += second[n][v];
         }
     }
-    if (moments) FOR(t, c->tile) EACH(v) sums[2 * D][v] += c->coupling[t * c->J + j][v];
+    if (c->width > D) FOR(t, c->tile) EACH(v) sums[c->width - 1][v] += c->coupling[t * c->J + j][v];
 }
 
 /* The gradient of child t's votes for parent j, and their share of the parent's gradient. */
@@ -215,10 +226,12 @@ INLINE void route_tile(const Pass *pass, const Cache *c, float *d_weight, int mo
         look_ahead(pass, c, d_weight, j * tile + t);
         vote(c, pass->weight + WEIGHT(t, j), t, j, moments, backward);
     }
+    if (pass->dots) write_couplings(c, c->coupling, pass->dots, pass->batch);
     if (pass->couplings) { /* backward, they are the logits' gradient */
-        write_rows(c, c->coupling, pass->dots + c->child * J, I * J, tile * J);
         if (backward) memset(c->coupling, 0, tile * J * sizeof(Row));
-        read_rows(c, backward ? c->gain : c->coupling, pass->couplings + c->child * J, I * J, tile * J);
+        read_couplings(c, backward ? c->gain : c->coupling, pass->couplings, pass->batch);
+    } else if (pass->dots) {
+        return;
     } else if (backward) {
         read_rows(c, c->normaliser, pass->normaliser + c->child, I, tile);
         FOR(t, tile) softmax_backward(c, t, moments, pass->detach);
