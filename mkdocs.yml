@@ -24,6 +24,7 @@ nav:
   - docs/start.md
   - docs/studies.md
   - docs/data.md
+  - docs/pretrained.md
   - docs/extending.md
   - docs/protocol.md
   - docs/findings.md

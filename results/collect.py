@@ -172,7 +172,7 @@ def is_shown(record: Record) -> bool:
     s = record.settings
     varied = option_departures(s, record.router_options).keys() & {"iterations", "shared_weights"}
     is_plain = s.has_router and not (s.router_source or varied) and s.capsule_layers == 1
-    return is_plain and s.seed == 0 and (s.preset, s.dataset) in EXPLORED
+    return is_plain and s.seed == 0 and ((s.preset, s.dataset) in EXPLORED or bool(s.scenes))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ PRINTED = {  # by each page's examples
     "studies.md": "Does EM routing help",
     "data.md": r"50\.png\W+rectangle",
     "extending.md": r"(?s)attract@\w+ \(scale=4\).*patches@",
+    "pretrained.md": "parts assigned",
     "findings.md": "cnn-matched",
     "speed.md": "dynamic",
     "reference.md": "invert@",

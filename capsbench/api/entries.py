@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from statistics import stdev
@@ -27,11 +27,14 @@ from capsbench.report.folder import TABLE, entry_table, write_entry
 from capsbench.runs.resolve import own_settings
 from capsbench.settings.choices import OPTION
 from capsbench.settings.definition import Settings
-from capsbench.settings.entry import SUITES, datasets_of, entry
+from capsbench.settings.entry import PRETRAINED, SUITES, datasets_of, entry
 from capsbench.settings.names import BASELINE
-from capsbench.settings.study import declare
+from capsbench.settings.presets import option_departures
+from capsbench.settings.study import Study, declare
+from capsbench.settings.wording import backbone_of
 from capsbench.stop import Stop
 from capsbench.studies.planning import attach_data, plan_study
+from capsbench.verdicts.arms import group
 
 RUNS = "runs"  # in an entry's folder
 TOLERATED_SPREADS = 3  # of the baseline's seeds, beyond the margin: another machine rounds otherwise
@@ -48,7 +51,7 @@ def conclude(runs: Iterable[Settings], results_dir: Path, out: Path, device: obj
     entries = (plan for plan in trained.studies if plan.study and plan.study.entrant)
     plan = min(entries, key=lambda plan: (len(trials - plan.ids), len(plan.ids)))
     settings = _own_rows(plan)[0].settings
-    _time(plan, trained.benches, results_dir, device)
+    _time(plan, trained, results_dir, device)
     if (out / TABLE).exists() and not any((out / RUNS).glob("*/*.safetensors")):
         shutil.rmtree(out / RUNS, ignore_errors=True)  # copies, which may be of an earlier version
     wanted = {record.run_id for record in trained.runs_of(plan)}
@@ -83,16 +86,18 @@ def verify(
 
 def _checks(plan: Plan, results: Results, folder: Path, data_dir: Path) -> Iterator[Finding]:
     assert plan.study
-    suite, rows = declare(SUITES[0]), _own_rows(plan)
+    suite, rows = _suite(plan), _own_rows(plan)
     is_suite = (plan.study.version, plan.study.margin) == (suite.version, suite.margin)
     yield Finding(is_suite, f"It is an entry to version {suite.version} of the suite, with its margin.")
     yield Finding(not results.problems, " ".join(["Every file can be read.", *results.problems]))
 
     first, file = rows[0].settings, folder / f"{rows[0].settings.router}.py"
-    names = dict.fromkeys(name for row in rows for name in row.settings.options)
+    names = dict.fromkeys(name for row in rows for name in option_departures(row.settings, row.router_options))
     options = {OPTION + name: list(dict.fromkeys(row.router_options[name] for row in rows)) for name in names}
-    expected = plan_study(entry(str(file) if first.router_source else first.router, dict(options)), bf16=False)
-    attach_data(expected, data_dir, fetch=True)
+    expected = plan_study(
+        entry(str(file) if first.router_source else first.router, dict(options), (), first.is_pretrained), bf16=False
+    )
+    attach_data(expected, data_dir, folder / RUNS, fetch=True)
 
     def identities(some: list[Row]) -> set[object]:
         index = results.index
@@ -124,10 +129,14 @@ def _rerun(claimed: Record, plan: Plan, folder: Path, data_dir: Path, device: ob
     again = reproduce(claimed.run_id, folder / RUNS, data_dir=data_dir, device=device, trust_source=True)
     then, now = again.test_accuracy
     index, dataset = gather_results(folder / RUNS).index, claimed.settings.dataset
-    rows = [row for row in plan.rows if (row.settings.method, row.settings.dataset) == (BASELINE, dataset)]
+    rows = [
+        row
+        for row in plan.rows
+        if (row.settings.method, row.settings.data_hash) == (BASELINE, claimed.settings.data_hash)
+    ]
     found = (index.get(run_id) for row in rows for run_id in row.with_ids(index).run_ids.values())
     baseline = [record.metrics.test_accuracy for record in found if record and record.metrics]
-    tolerance = declare(SUITES[0]).margin_on(dataset) / 100 + (
+    tolerance = _suite(plan).margin_on(dataset) / 100 + (
         TOLERATED_SPREADS * stdev(baseline) if len(baseline) > 1 else 0
     )
     measured = (
@@ -141,6 +150,10 @@ def _report_on(plan: Plan, results_dir: Path) -> Report:
     """From an entry's own folder and the published runs, so that anyone can make the same."""
     results, router = gather_results(results_dir), _own_rows(plan)[0].settings.extension("router")
     return make_report(results, View(studies=[str(results.studies[-1].name)], names=_plain_name(router, results)))
+
+
+def _suite(plan: Plan) -> Study:
+    return declare(PRETRAINED if plan.rows[0].settings.is_pretrained else SUITES[0])
 
 
 def _own_rows(plan: Plan) -> list[Row]:
@@ -164,14 +177,25 @@ def _plain_name(router: Extension, results: Results) -> dict[str, str]:
     return {} if router.name in rivals else {router.label: router.name}
 
 
-def _time(plan: Plan, benches: Sequence[Bench], results_dir: Path, device: object) -> None:
+def _time(plan: Plan, trained: Results, results_dir: Path, device: object) -> None:
     """All in the same rounds, since even the ratios of step times differ between processors."""
-    every = [row.settings for row in plan.rows]
-    wanted = {(settings.method, settings.dataset) for settings in every}
-    if not any(wanted <= {(m.method, m.size.dataset) for m in bench.measurements} for bench in benches):
+    classes = {record.settings.data_hash: len(record.data.classes) for record in trained.records if record.data}
+    for backbone, every in group((row.settings for row in plan.rows), backbone_of).items():
+        first, timed = (
+            every[0],
+            [{(m.method, m.backbone or m.size.dataset) for m in own.measurements} for own in trained.benches],
+        )
+        if any({(own.method, backbone or own.dataset) for own in every} <= found for found in timed):
+            continue
         say("Timing it beside its rivals.")
         routers = list(dict.fromkeys(settings.method_extension.reference for settings in every))
-        datasets = list(dict.fromkeys(settings.dataset for settings in every))
-        choices = {"preset": every[0].preset, "precision": every[0].precision}
+        request = Request(
+            routers, {"preset": first.preset, "precision": first.precision}, axes={"batch": [first.batch_size]}
+        )
+        if backbone:
+            request.choices |= {"backbone": first.backbone, "backbone_size": first.backbone_size}
+            request.axes = {**request.axes, "classes": sorted({classes.get(own.data_hash, 10) for own in every})}
+        else:
+            request.datasets = list(dict.fromkeys(settings.dataset for settings in every))
         with suppress(UserError), quietly(True):  # the step times are then left blank
-            benchmark(Request(routers, choices, datasets=datasets), device, results_dir, Stop())
+            benchmark(request, device, results_dir, Stop())

@@ -9,7 +9,7 @@ from capsbench.data.catalog import forget_own_data
 from capsbench.files import make_writable_folder
 from capsbench.kernels.guard import has_bf16
 from capsbench.records.schema import Diverged, Record
-from capsbench.runs.prepare import identified, say_data
+from capsbench.runs.prepare import encode_ahead, identified, say_data
 from capsbench.runs.resolve import all_options, resolve
 from capsbench.runs.run import Busy, run
 from capsbench.runs.runtime import Runtime
@@ -85,6 +85,8 @@ def watched(settings: Settings, runtime: Runtime, mirror: Mirror | None = None, 
     if folder.path.exists() and folder.is_training():
         say("Another process is training this run. Waiting for it.")
     record = None
+    with Stop().on_signals() as stop:
+        encode_ahead(settings, runtime.data_dir, find_device(runtime.device), stop)
     with progress_bar() as bar, Stop().on_signals() as stop:
         task = bar.add_task("Warming up", total=None)
         while record is None:

@@ -26,7 +26,7 @@ from capsbench.runs.environment import environment
 from capsbench.runs.resolve import each_that_can_run, resolve
 from capsbench.settings.choices import Choices
 from capsbench.settings.definition import Settings
-from capsbench.settings.wording import qualified
+from capsbench.settings.wording import backbone_of, qualified
 from capsbench.training.graph import STREAMS
 from capsbench.training.loop import task_of
 from capsbench.training.measuring import matmul_rate, seconds_for
@@ -71,7 +71,11 @@ def run_bench(
             bench.passes += time_passes(pass_size, rounds, bench.matmul_flops_per_second, device)
             yield bench
         for choices, settings, measurement in bar.track(by_size[0] if startup else [], description="Start-up"):
-            if measurement.size == sizes[0] and settings.input == "images" and not measurement.error:
+            if (
+                measurement.size == sizes[0]
+                and settings.input == "images"
+                and not (measurement.error or measurement.backbone)
+            ):
                 measurement.first_step_seconds = first_step_seconds(choices, measurement, device)
                 yield bench
     bench.complete = True
@@ -109,7 +113,11 @@ def _entrant(router: Choices, path: str, size: Size, device: torch.device) -> En
     network = network_class(settings)
     children = network.router_shapes(settings, _task(size))[-1][1].children if issubclass(network, RoutedNetwork) else 0
     name = qualified(settings.method, settings.options)
-    return choices, settings, Measurement(size=size, router=name, path=path, children=children)
+    return (
+        choices,
+        settings,
+        Measurement(size=size, router=name, path=path, children=children, backbone=backbone_of(settings)),
+    )
 
 
 def _task(size: Size) -> Task:

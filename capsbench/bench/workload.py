@@ -15,8 +15,10 @@ from capsbench.model.networks import RoutedNetwork, count_parameters
 from capsbench.records.bench import Measurement, Size
 from capsbench.records.schema import Execution
 from capsbench.routing.router import squash
+from capsbench.runs.pretrained import stored_features, use_features
 from capsbench.seeds import stream
 from capsbench.settings.definition import Settings
+from capsbench.settings.resources import data_folder
 from capsbench.training.device import autocast
 from capsbench.training.graph import capture
 from capsbench.training.loop import Training, task_of
@@ -45,6 +47,8 @@ class Workload:
         splits = Splits(random_dataset(measurement.size), validation=False, crop=None, test_limit=None)
         self.training = Training(settings, splits, device, Progress())
         step, network = self.training.step, self.training.network
+        if settings.is_frozen:
+            use_features(network, stored_features(settings, splits.dataset, data_folder(), device, lambda: None))
         self.flops = count_flops(settings, task_of(splits))
         measurement.flops = measure_flops(settings, task_of(splits))
         self.images = to_pixels(splits.train.images[: settings.batch_size]).to(device)

@@ -9,6 +9,7 @@ from pydantic import Field
 from capsbench.cli import flags
 from capsbench.cli.flags import Flag, list_flag
 from capsbench.errors import UserError
+from capsbench.extensions.finding import TIMM
 from capsbench.records.bench import ROUNDS
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
 from capsbench.settings.choices import as_options, check_choice
@@ -42,6 +43,8 @@ AXES = [
     list_flag("routers", str, "Or controls. By default the main four.", "--router"),
     flags.router_options(sweep=False),
     Flag("preset", str, "The network, such as quick. By default standard."),
+    Flag("backbone", str, "timm:NAME. Its stored features stand in for it, as in a run."),
+    Flag("backbone_size", int, "As for run.", min=1, max=1024),
     list_flag(
         "paths",
         Literal["plain", "tuned", "compiled"],
@@ -69,6 +72,9 @@ def bench(results_dir: flags.ResultsDir = DEFAULT_RESULTS_DIR, json: flags.Json 
         raise UserError("--layers has a grid of its own, so it takes no routers, sizes or paths.")
     preset = check_choice("preset", keywords.pop("preset", "standard"))
     choices = as_options(keywords.pop("options", {})) | {"preset": preset}
+    choices |= {name: keywords.pop(name) for name in ("backbone", "backbone_size") if name in keywords}
+    if not choices.get("backbone", TIMM).startswith(TIMM):
+        raise UserError(f"bench takes only a backbone of the form {TIMM}NAME.")
     axes = {axis.name: keywords.pop(axis.name) for axis in AXES if axis.name in keywords}
     usual: dict[str, Any] = {"routers": main_routers(), "paths": ("plain", "tuned"), "sweep": None, "startup": True}
 

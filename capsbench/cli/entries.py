@@ -21,6 +21,7 @@ from capsbench.settings.resources import data_folder
 def enter(
     router: Annotated[str, typer.Argument(help="A .py file, or an installed or built-in router.")],
     dataset: Annotated[flags.Texts, typer.Option(help="Only these of the suite's data sets.")] = None,
+    pretrained: Annotated[bool, typer.Option("--pretrained", help="Enter the board on pretrained features.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would run, and for how long.")] = False,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Try every step, in about two minutes.")] = False,
     out: Annotated[Path | None, typer.Option(help="The entry's folder. By default entries/NAME.")] = None,
@@ -33,10 +34,11 @@ def enter(
     a folder for your paper and for a pull request. The same command again goes on where it stopped.
     """
     options = as_options(keywords.pop("options", {}))
-    if rehearse and dataset:
-        raise UserError("A rehearsal has data sets of its own, so it takes no --dataset.")
-    study = rehearsal(router, options) if rehearse else entry(router, options, flags.split_list(dataset, "--dataset"))
-    out = out or Path("entries", f"{study.entrant}-rehearsal" if rehearse else str(study.entrant))
+    if rehearse and (dataset or pretrained):
+        raise UserError("A rehearsal has data sets of its own, so it takes no --dataset or --pretrained.")
+    datasets = flags.split_list(dataset, "--dataset")
+    study = rehearsal(router, options) if rehearse else entry(router, options, datasets, pretrained)
+    out = out or Path("entries", f"{study.entrant}{'-rehearsal' * rehearse}{'-pretrained' * pretrained}")
 
     from capsbench.api.entries import conclude
     from capsbench.api.sweep import Sweep

@@ -37,10 +37,12 @@ FLAG_GROUPS = {
     "The experiment": "study router dataset preset seed seeds tune tune_on trials precision path",
     "The question": "name question baseline comparisons margin",
     "The router": "iterations detach zero_logit shared_weights options",
-    "The network": "model backbone channels types capsule_layers hidden_types padding stride scale_votes "
-    "primary_divisor init decoder",
-    "Training": "epochs max_steps batch_size lr optimiser weight_decay momentum schedule loss read_out recon_weight",
-    "The images": "image_size shift flip jitter crop standardise balance group folds redraw validation test_limit",
+    "The network": "model backbone backbone_size channels types capsule_layers hidden_types padding stride "
+    "scale_votes primary_divisor init decoder",
+    "Training": "epochs max_steps batch_size lr backbone_lr optimiser weight_decay momentum schedule loss read_out "
+    "recon_weight start_from",
+    "The images": "image_size scenes shift flip jitter crop standardise balance group folds redraw validation "
+    "test_limit",
     "Slurm": "slurm partition account gpus cpus memory_gb minutes parallelism",
 }
 

@@ -11,6 +11,7 @@ from capsbench.data.download import Archive, fetch
 from capsbench.data.folders import load_folder
 from capsbench.data.given import as_arrays
 from capsbench.data.hugging_face import holds_hugging_face, read_hugging_face
+from capsbench.data.photographs import photograph_scenes
 from capsbench.data.source import DataSource
 from capsbench.data.torchvision_sets import torchvision_splits
 from capsbench.errors import UserError, describe
@@ -21,6 +22,8 @@ from capsbench.settings.definition import Settings, digest
 
 def load_dataset(settings: Settings, data_dir: Path) -> Dataset:
     """Fetches what is missing and verifies every file. The next run on the same data gets it from memory."""
+    if settings.scenes:
+        return photograph_scenes(load_dataset(_plain(settings), data_dir), settings.scenes)
     if settings.data_path and settings.data_path.startswith(TORCHVISION):
         return _load_torchvision(settings.data_path, settings.image_size, data_dir)
     if settings.data_path:
@@ -64,6 +67,8 @@ def is_present(settings: Settings, data_dir: Path) -> bool:
 
 def pinned_hash(settings: Settings, data_dir: Path) -> str | None:
     """Where shipped code and published checksums fix the content, its hash is known without the files."""
+    if settings.scenes:
+        return (pinned := pinned_hash(_plain(settings), data_dir)) and digest([pinned, settings.scenes])
     extension = settings.extension("dataset")
     files = [] if settings.data_path or extension.source else archives(extension, data_dir)
     checksums = [checksum for archive in files for checksum in archive.files.values()]
@@ -72,6 +77,8 @@ def pinned_hash(settings: Settings, data_dir: Path) -> str | None:
 
 
 def data_hash(settings: Settings, data_dir: Path) -> str:
+    if settings.scenes:
+        return digest([data_hash(_plain(settings), data_dir), settings.scenes])
     if pinned := pinned_hash(settings, data_dir):
         return pinned
     dataset = load_dataset(settings, data_dir)
@@ -79,6 +86,10 @@ def data_hash(settings: Settings, data_dir: Path) -> str:
         return digest([_hash(dataset), dataset.units.tolist()])
     has_own_scenes = "dataset" in settings.sources and (dataset.canvas or dataset.objects > 1)
     return digest([_hash(dataset), dataset.canvas, dataset.objects]) if has_own_scenes else _hash(dataset)
+
+
+def _plain(settings: Settings) -> Settings:
+    return settings.model_copy(update={"scenes": None})
 
 
 @lru_cache(maxsize=4)

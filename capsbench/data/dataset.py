@@ -47,9 +47,9 @@ class Unfamiliar(NamedTuple):
 
 
 class Truth(NamedTuple):
-    """For the test scenes of a data set of capsules: the class that each child belongs to, or -1 for none."""
+    """For the test scenes: the class that each child belongs to, or -1 for none."""
 
-    wholes: Tensor  # int64 [N, I]
+    wholes: Tensor  # int64 [N, I]; or for images, that of each pixel, [N, H, W]
     oracle_labels: Tensor | None = None  # [N, objects] and [N, I], as found by a method that knows how they were made
     oracle_wholes: Tensor | None = None
 

@@ -53,7 +53,7 @@ def compose(source: Split, layout: Tensor, size: tuple[int, int]) -> Split:
     inside = (rows == inner_rows) & (columns == inner_columns)
     pixels = (layout[..., INDEX, None, None] * height + inner_rows) * width + inner_columns
     windows = source.images.flatten(0, 2).index_select(0, pixels.flatten()).unflatten(0, pixels.shape)
-    return Split(windows * inside[..., None], source.labels[layout[..., INDEX]])
+    return Split(windows * inside[..., None], source.labels[layout[..., INDEX]].flatten(1))
 
 
 def as_scenes(split: Split) -> Split:

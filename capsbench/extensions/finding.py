@@ -25,6 +25,7 @@ GROUPS = {
     "probe": "probes",
 }
 TORCHVISION = "torchvision:"  # starts the name of one of its data sets or models
+TIMM = "timm:"  # starts the name of one of its models, all of which one built-in backbone serves
 TORCHVISION_BACKBONE = """from capsbench.model.torchvision_backbone import TorchvisionBackbone
 
 
@@ -75,9 +76,11 @@ def find(kind: str, reference: str | Extension) -> Extension:
     if isinstance(reference, Extension):
         return reference
     for name, file in builtin(kind).items():
-        if letters(name) == letters(reference):
-            source = _read(kind, file)
-            return Extension(kind, name, None if fingerprint(source)[:16] == SHIPPED[kind].get(name) else source)
+        if letters(name) == letters(file_of(reference)):
+            source = None if fingerprint(text := _read(kind, file))[:16] == SHIPPED[kind].get(name) else text
+            if f"{name}:" == TIMM and not reference[len(TIMM) :]:
+                raise UserError(f"Name one of timm's models, as in {TIMM}vit_small_patch14_dinov2.lvd142m.")
+            return Extension(kind, reference if reference.startswith(TIMM) else name, source)
     if reference in installed(kind):
         module = installed(kind)[reference].module
         spec = find_spec(module)
@@ -92,6 +95,11 @@ def find(kind: str, reference: str | Extension) -> Extension:
     raise unknown(noun(kind), reference, [*builtin(kind), *installed(kind)])
 
 
+def file_of(name: str) -> str:
+    """The built-in extension that serves it."""
+    return TIMM.rstrip(":") if name.startswith(TIMM) else name
+
+
 @cache
 def builtin(kind: str) -> dict[str, Path]:
     (folder,) = import_module(builtin_package(kind)).__path__
@@ -104,7 +112,7 @@ def builtin_package(kind: str) -> str:
 
 @cache
 def builtin_source(kind: str, name: str) -> str | None:
-    return _read(kind, builtin(kind)[name]) if name in builtin(kind) else None
+    return _read(kind, file) if (file := builtin(kind).get(file_of(name))) else None
 
 
 @cache

@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex, TypeVar
 from platformdirs import user_cache_path
 
 from capsbench.errors import UserError, describe
-from capsbench.extensions.finding import Extension, builtin, builtin_package, builtin_source, find, installed
+from capsbench.extensions.finding import Extension, builtin, builtin_package, builtin_source, file_of, find, installed
 from capsbench.extensions.fingerprint import source_hash
 from capsbench.migration import migrated_source
 
@@ -27,13 +27,13 @@ given_classes: dict[str, Callable[[], type | None]] = {}
 def load_class(extension: Extension, base: type[T]) -> type[T]:
     """The one subclass of `base` that the extension defines."""
     kind, name, source, _ = extension
-    if source is None and name not in builtin(kind):
+    if source is None and file_of(name) not in builtin(kind):
         raise UserError(f"This capsbench has no {extension.title}. Upgrade it.")
     if source is not None:
         _trust(source)
     loaded: Any
     if source in (None, builtin_source(kind, name)):
-        loaded = import_module(f"{builtin_package(kind)}.{builtin(kind)[name].stem}")
+        loaded = import_module(f"{builtin_package(kind)}.{builtin(kind)[file_of(name)].stem}")
     elif name in installed(kind) and find(kind, name).source == source:
         loaded = installed(kind)[name].load()  # imported, so that it can reach the rest of its package
     else:

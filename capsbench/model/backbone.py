@@ -27,7 +27,8 @@ class Backbone(PicklesWithSource, nn.Module):
     """
 
     takes: ClassVar[tuple[str, ...]] = ()
-    primary_kernel = 3  # of the stride-2 convolution that follows
+    primary_kernel = 3  # of the convolution that follows
+    primary_stride = 2
     primary_padding = 1
 
 
@@ -93,5 +94,6 @@ def _grid(extension: Extension, arguments: tuple[tuple[str, Any], ...], image: t
         warnings.filterwarnings("ignore", ".*meta parameter")  # pretrained weights, which are loaded in earnest later
         backbone = _build(extension, arguments, image[0]).eval().requires_grad_(False)
         _, channels, *sides = backbone(torch.zeros(1, *image)).shape
-    height, width = ((side + 2 * backbone.primary_padding - backbone.primary_kernel) // 2 + 1 for side in sides)
+    reach = 2 * backbone.primary_padding - backbone.primary_kernel
+    height, width = ((side + reach) // backbone.primary_stride + 1 for side in sides)
     return PrimaryGrid(channels, height, width)

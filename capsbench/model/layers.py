@@ -36,12 +36,14 @@ class Standardise(nn.Module):
 
 
 class PrimaryConv(nn.Conv2d):
-    """The stride-2 convolution above a backbone. It gives maps [B, H, W, channels]."""
+    """The convolution above a backbone. It gives maps [B, H, W, channels]."""
 
-    def __init__(self, channels: int, types: int, kernel: int, padding: int, divisor: float, tuned: bool) -> None:
-        super().__init__(channels, types * IN_DIM, kernel, stride=2)
+    def __init__(
+        self, channels: int, types: int, kernel: int, padding: int, divisor: float, tuned: bool, stride: int = 2
+    ) -> None:
+        super().__init__(channels, types * IN_DIM, kernel, stride)
         self.border, self.divisor, self.tuned = padding, divisor, tuned
-        self.fast = tuned and kernel == 9
+        self.fast = tuned and (kernel, stride) == (9, 2)
 
     def above(self, backbone: nn.Module, images: Tensor) -> Tensor:
         """`self(backbone(images))`. The fast form takes a backbone of one convolution and its ReLU in passing."""
@@ -62,7 +64,9 @@ class PrimaryConv(nn.Conv2d):
         if self.fast:
             maps = primary_conv(features, self.weight, self.border, *stem)
         else:
-            maps = F.conv2d(F.pad(features, (self.border,) * 4) if self.border else features, self.weight, stride=2)
+            maps = F.conv2d(
+                F.pad(features, (self.border,) * 4) if self.border else features, self.weight, None, self.stride
+            )
         assert self.bias is not None
         return torch.add(self.bias, maps.permute(0, 2, 3, 1), alpha=1 / self.divisor)
 

@@ -1,5 +1,7 @@
 """Scoring a router's couplings against the true whole of each part."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,12 +9,16 @@ from torch import Tensor
 from capsbench.data.dataset import Split, Truth
 from capsbench.data.scenes import overlay
 from capsbench.probes.results import Assignment
-from capsbench.probes.routes import watch_routes
+from capsbench.probes.routes import patch_owners, watch_routes
 from capsbench.training.evaluation import Evaluator, is_right
+
+PHOTOGRAPHS, PHOTOGRAPHS_AT_ONCE = 1000, 32  # scenes
 
 
 def score_assignment(evaluator: Evaluator, test: Split, truth: Truth, classes: int) -> Assignment | None:
     """`test` is a sample of the scenes that `truth` is of. None if no kind of child has several wholes."""
+    if not test.is_capsules:
+        return _on_photographs(evaluator, test, truth, classes)
     counts = torch.stack([(kind + 1).bincount(minlength=classes + 1)[1:] for kind in truth.wholes.T])  # [I, J]
     wholes, *oracle = (x if x is None else Split(x, x).sample(len(test.labels)).images for x in truth)
     assert wholes is not None
@@ -21,10 +27,9 @@ def score_assignment(evaluator: Evaluator, test: Split, truth: Truth, classes: i
     scene, kind = is_scored.nonzero().T  # of the n children that are scored
 
     def share(couplings: Tensor) -> float:
-        """Of [n, J], among the classes that own each child's kind. A tie shares its credit."""
+        """Of [n, J], among the classes that own each child's kind."""
         couplings = couplings.float().masked_fill(counts[kind] == 0, -torch.inf)
-        is_largest = (couplings == couplings.amax(1, keepdim=True)).double()
-        return (is_largest.gather(1, wholes[is_scored][:, None])[:, 0] / is_largest.sum(1)).mean().item()
+        return _share(couplings, wholes[is_scored])
 
     found = Assignment(
         among_owners=True,
@@ -36,6 +41,32 @@ def score_assignment(evaluator: Evaluator, test: Split, truth: Truth, classes: i
         found.oracle_accuracy = is_right(F.one_hot(oracle[0], classes).sum(1), test.labels).double().mean().item()
         found.oracle = share(F.one_hot(oracle[1][is_scored], classes))
     return found
+
+
+def _on_photographs(evaluator: Evaluator, test: Split, truth: Truth, classes: int) -> Assignment | None:
+    """Of the patches that mostly show one object. Any class may own a patch, whose types count by their activations."""
+    scenes, maps = test.sample(PHOTOGRAPHS), []
+    with evaluator.evaluating():
+        for layers in replace(evaluator, batch=PHOTOGRAPHS_AT_ONCE).batches(scenes):
+            if not (routes := watch_routes(evaluator.network, overlay(layers))):
+                return None
+            maps.append(routes.maps())
+    owners = Split(truth.wholes, truth.wholes).sample(len(test.labels)).sample(PHOTOGRAPHS).images
+    wholes = patch_owners(owners, maps[0].shape[3:])
+    is_scored = wholes >= 0
+    in_scene = F.one_hot(scenes.labels, classes).any(1)[is_scored.nonzero()[:, 0]]
+    return Assignment(
+        among_owners=True,
+        by_pass=[_share(own.flatten(2).mT[is_scored], wholes[is_scored]) for own in torch.cat(maps, dim=1)],
+        chance=wholes[is_scored].bincount().max().item() / int(is_scored.sum()),
+        from_classes=_share(in_scene.float(), wholes[is_scored]),
+    )
+
+
+def _share(couplings: Tensor, wholes: Tensor) -> float:
+    """Of children [n, J], those whose largest coupling is to their whole. A tie shares its credit."""
+    is_largest = (couplings == couplings.amax(1, keepdim=True)).double()
+    return (is_largest.gather(1, wholes[:, None])[:, 0] / is_largest.sum(1)).mean().item()
 
 
 def _couplings(evaluator: Evaluator, scenes: Split, is_scored: Tensor) -> list[Tensor]:

@@ -12,7 +12,8 @@ from capsbench.training.evaluation import Evaluator
 IMAGES = 500
 
 
-def gather_evidence(evaluator: Evaluator, test: Split) -> Evidence:
+def gather_evidence(evaluator: Evaluator, test: Split, may_distort: bool = True) -> Evidence:
+    """A frozen backbone would have to encode each distorted image, which takes longer than its whole run."""
     scenes = test.sample(IMAGES)
 
     def measured(name: str) -> dict[float, Any]:
@@ -24,7 +25,7 @@ def gather_evidence(evaluator: Evaluator, test: Split) -> Evidence:
         "accuracy": scores.accuracy,
         "presence": scores.presence.gather(1, scores.labels).mean().item(),
     }
-    if not scenes.is_capsules:
+    if may_distort and not scenes.is_capsules:
         shuffled, turned = measured("shuffle")[4], measured("rotation")
         found |= {f"shuffled_{name}": value for name, value in shuffled.items()}
         found["rotation_accuracy"] = {int(angle): own["accuracy"] for angle, own in turned.items()}

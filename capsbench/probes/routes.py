@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,12 +53,13 @@ def watch_routes(network: Network, images: Tensor) -> Routes | None:
 def routed_examples(
     network: Network, images: Tensor, objects: int, labels: Tensor | None = None, wholes: Tensor | None = None
 ) -> list[RoutedExample]:
-    """`images` are on the network's device. `labels` [B, objects] and `wholes` [B, I] are the truth, if it is known."""
+    """`images` are on the network's device. `labels` [B, objects] and `wholes` are the truth, if it is known."""
     if not (routes := watch_routes(network, images)):
         return []
     maps, guesses, examples = routes.maps(), predicted(routes.presence, objects), []
     if is_picture := images.dim() == 4:
         maps = F.adaptive_avg_pool3d(maps, (None, min(routes.grid[0], MOST_PLACES), min(routes.grid[1], MOST_PLACES)))
+        wholes = None if wholes is None else patch_owners(wholes, maps.shape[3:])
     levels = (UNIFORM_LEVEL + LEVELS_A_DOUBLING * maps.nan_to_num(1).clamp(min=0).log2()).round().clamp(0, 255).byte()
     for number, image in enumerate(images.cpu()):
         true = [] if labels is None else labels[number].tolist()
@@ -75,6 +77,14 @@ def routed_examples(
         )
         examples.append(example)
     return examples
+
+
+def patch_owners(owners: Tensor, grid: Sequence[int]) -> Tensor:
+    """From each pixel's class [N, H, W] to that of most of each patch, or -1, [N, h w]."""
+    found = torch.full((len(owners), *grid), -1)
+    for label in owners.unique().tolist():
+        found[F.adaptive_avg_pool2d((owners == label).float(), (grid[0], grid[1])) > 0.5] = label
+    return found.flatten(1)
 
 
 def _png(image: Tensor) -> str:

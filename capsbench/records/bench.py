@@ -35,6 +35,7 @@ class Measurement(Stored):
     router: str
     path: str  # plain, tuned or compiled; or peer, with its name as the router
     children: int
+    backbone: str | None = None  # a pretrained one, with its size
     error: str | None = None
     timings: dict[str, Timing] = {}  # of step, inference and router
     peak_memory_bytes: int | None = None

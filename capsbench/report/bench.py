@@ -12,7 +12,8 @@ def bench_tables(bench: Bench, name: str) -> list[Table]:
     title = name.replace("bench", "Benchmark").replace("-", " ")
     if bench.layers:
         return [_layers_table(bench, f"{name}-layers", f"{title}, the layer alone: {bench.environment.hardware.label}")]
-    where = f"{bench.preset} network on {bench.environment.hardware.label}"
+    network = next((m.backbone for m in bench.measurements if m.backbone), f"{bench.preset} network")
+    where = f"{network} on {bench.environment.hardware.label}"
     notes = [
         f"Median of {counted(bench.rounds, 'interleaved round')}, the range, and the multiple of the floor: the "
         f"plain arithmetic at {bench.matmul_flops_per_second / 1e9:,.0f} GFLOP/s, and in a step Adam's traffic at "

@@ -55,9 +55,10 @@ def assignment_table(arms: Sequence[Arm]) -> Table:
         rows += [[Entry(dataset), *row] for row in (*above, *routers, *below)]
     note = (
         "Accuracy: all of a scene's classes are found. Assigned: the share of real parts whose largest coupling, "
-        f"{AMONG[owners]}, is to their true whole. Only kinds that several classes own count. Chance is the best guess "
-        "from a part's kind alone. The row above it guesses among the classes that are in the scene and own that kind, "
-        "without any pose. All are means over the seeds."
+        f"{AMONG[owners]}, is to their true whole. Only kinds that several classes own count. On photographs, a part "
+        "is a patch that mostly shows one object, and any class may own it. Chance is the best guess from a part's "
+        "kind alone. The row above it guesses among the classes that are in the scene and own that kind, without any "
+        "pose. All are means over the seeds."
     )
     columns = ["Data set", "Router", "Accuracy (%)", "Assigned (%), by pass"]
     return Table("assignment", "Parts assigned to wholes", columns, rows, 2, [note])
@@ -105,10 +106,7 @@ def shuffle_table(arms: Sequence[Arm]) -> Table:
         "Shuffled accuracy (%)": _mean("shuffled_accuracy"),
     }
     table = by_arm(
-        "shuffled",
-        "Parts rearranged",
-        [arm for arm in arms if evidence_of(arm) and arm.settings.input == "images"],
-        columns,
+        "shuffled", "Parts rearranged", [arm for arm in arms if arm.values("evidence/shuffled_accuracy")], columns
     )
     table.notes = [
         "Each image of the same subset is cut into 4 × 4 patches, and these are shuffled. Presence is the true "

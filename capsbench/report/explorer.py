@@ -20,7 +20,7 @@ def explorer_page(runs: Sequence[tuple[Record, Couplings]], links: dict[str, str
     def setting(run: tuple[Record, Couplings]) -> tuple[object, ...]:
         settings = run[0].settings
         scenes = [example.model_dump_json(include=SCENE) for example in run[1].examples]
-        return dataset_order(settings.dataset), settings.preset, *scenes
+        return dataset_order(settings.dataset), settings.preset, settings.is_pretrained, *scenes
 
     sets = [_side_by_side(alike) for _, alike in sorted(group(runs, setting).items())]
     scale = {"uniform": UNIFORM_LEVEL, "doubling": LEVELS_A_DOUBLING, "reach": COLOUR_REACH}
@@ -41,8 +41,9 @@ def _side_by_side(runs: Sequence[tuple[Record, Couplings]]) -> dict[str, Any]:
         for s in [record.settings]
     ]
     first, couplings = runs[0]
+    network = first.settings.backbone if first.settings.is_pretrained else first.settings.preset
     return {
-        "name": f"{first.settings.dataset}, {first.settings.preset}",
+        "name": f"{qualified(first.settings.dataset, {'scenes': first.settings.scenes})}, {network}",
         "classes": first.data and first.data.classes,
         "scenes": [example.model_dump(include=SCENE) for example in couplings.examples],
         "routers": sorted(routers, key=lambda own: ("(" in str(own["name"]), own["name"] != BASELINE, own["name"])),

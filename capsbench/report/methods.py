@@ -46,6 +46,13 @@ def _on_each(arms: Sequence[Arm], describe: Callable[[Arm], str]) -> list[str]:
 
 def _network(arm: Arm) -> str:
     settings, model = arm.settings, arm.value_of("model")
+    if settings.is_pretrained:
+        training = f"fine-tuned at a peak rate of {typed(settings.backbone_lr)}" if settings.backbone_lr else "frozen"
+        head = f", each of which a linear layer turned into {counted(settings.types, 'capsule')}" * settings.has_router
+        return (
+            f"{settings.backbone} (weights {settings.backbone_sha256[:12]}), {training}, saw the images at "
+            f"{settings.backbone_size} px and gave layer-normalised tokens{head}"
+        )
     if not settings.takes("types"):
         return (
             "the network was one routed layer on the given capsules"
@@ -77,6 +84,7 @@ def _data(arm: Arm) -> str:
     }
     treated = listed([change for change, is_made in changes.items() if is_made])
     images = f"there were {counts} images of {len(data.classes)} classes at {data.image[1]}×{data.image[2]} px"
+    images += f", each a scene of {settings.scenes} overlapping photographs" if settings.scenes else ""
     return f"{images}, which in training were {treated}" if treated else images
 
 
@@ -129,6 +137,7 @@ def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
     def settings(arm: Arm) -> str:
         apart = ["router", "dataset", "preset", "seed", arm.tuning and "lr", *arm.selected]
         apart += [] if "momentum" in arm.settings.extension("optimiser").declared("takes", ()) else ["momentum"]
+        apart += [] if arm.settings.is_pretrained else ["backbone_size", "backbone_lr"]
         return assignments({n: arm.value_of(n) for n in CHOICES if n not in apart and arm.settings.takes(n)})
 
     sentences = ["In full.", *_on_each(plainest, settings)]

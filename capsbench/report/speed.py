@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
 
-from capsbench.records.bench import Bench, Measurement
+from capsbench.records.bench import Bench, Measurement, Size
 from capsbench.report.table import BLANK, Entry, Table, by_arm, by_dataset, mean_of, slug, summary
 from capsbench.settings.presets import preset_of
-from capsbench.settings.wording import qualified
+from capsbench.settings.wording import backbone_of, qualified
 from capsbench.verdicts.arms import Arm
 
 # Settings that a benchmark either matches, or that leave the time of a step as it is.
 BENCHMARKED = {"preset", "batch_size", "capsule_layers", "chosen", "lr", "epochs", "max_steps", "test_limit"}
-BENCHMARKED |= {"redraw", "read_out"}
+BENCHMARKED |= {"redraw", "read_out", "backbone", "backbone_size", "backbone_lr"}
 
 
 def by_coverage(arms: Sequence[Arm], benches: Sequence[Bench]) -> list[Bench]:
@@ -46,22 +46,26 @@ def step_time_ratio(arm: Arm, control: Arm, benches: Sequence[Bench]) -> float |
 
 def _benchmarked(arm: Arm, benches: Sequence[Bench]) -> list[tuple[Bench, Measurement]]:
     settings = arm.settings
-    if not arm.done or arm.conditions.keys() - BENCHMARKED:
+    if (
+        not arm.done
+        or arm.conditions.keys() - BENCHMARKED
+        or (settings.backbone != "conv" and not settings.is_pretrained)
+    ):
         return []
-    own = (
-        settings.preset,
-        settings.dataset,
-        settings.batch_size,
-        qualified(settings.method, settings.options),
-        "tuned",
-    )
-    depth = preset_of(settings)["capsule_layers"]
+    own = settings.preset, settings.batch_size, qualified(settings.method, settings.options), backbone_of(settings)
+    depth, data = preset_of(settings)["capsule_layers"], arm.done[0].data
+
+    def has_shape(size: Size) -> bool:
+        if settings.is_pretrained:  # its tokens are the same for all images
+            return data is not None and size.classes == len(data.classes)
+        return size.dataset == settings.dataset and not settings.scenes
+
     return [
         (bench, m)
         for bench in benches
         for m in bench.measurements
-        if (bench.preset, m.size.dataset, m.size.batch, m.router, m.path) == own and "step" in m.timings
-        if (m.size.capsule_layers or depth) == settings.capsule_layers
+        if (bench.preset, m.size.batch, m.router, m.backbone) == own and m.path == "tuned" and "step" in m.timings
+        if (m.size.capsule_layers or depth) == settings.capsule_layers and has_shape(m.size)
     ]
 
 

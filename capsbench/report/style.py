@@ -20,7 +20,8 @@ from capsbench.settings.study import main_routers
 # Okabe and Ito's colours, then Tol's, which colour-blind readers can tell apart best.
 _OKABE_ITO = ("#555555", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 _TOL = ("#332288", "#999933", "#661100", "#AA4499", "#EE3377", "#882255", "#CC3311", "#BBCC33", "#004488", "#997700")
-COLOURS = (*_OKABE_ITO, *_TOL)
+_OTHERS = ("#8C564B", "#17BECF", "#7F3C8D", "#F2B701", "#11A579", "#E73F74", "#3969AC", "#80BA5A", "#A5AA99")
+COLOURS = (*_OKABE_ITO, *_TOL, *_OTHERS)
 SPARE_COLOURS = ("#EE8866", "#44AA99", "#117733", "#DDCC77", "#6699CC")
 FIGURES_A_WORKER = 15  # which pay for its start
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")

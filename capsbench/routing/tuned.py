@@ -79,7 +79,8 @@ class FusedVotes(Votes):
             sums = self._run("agree", [F.pad(self._for_each_image(q), (0, 1))], detach)
             total, mass = sums[..., :-1], sums[..., -1]
         if self.mask is not None:  # padding has logits of zero, and so equal couplings
-            mass = (mass - (~self.mask).sum(1, keepdim=True) / (mass.shape[1] + int(self.zero_logit))).clamp(min=0)
+            padding = (~self.mask).sum(1, keepdim=True, dtype=mass.dtype)
+            mass = (mass - padding / (mass.shape[1] + int(self.zero_logit))).clamp(min=0)
         return total, mass
 
     def _bmm(self, a: Tensor, b: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from capsbench.console import say
 from capsbench.data.catalog import data_hash, load_dataset
 from capsbench.data.dataset import Dataset
@@ -12,11 +14,14 @@ from capsbench.data.folds import fold_of
 from capsbench.data.splits import Splits, split
 from capsbench.data.summary import summary
 from capsbench.errors import UserError
+from capsbench.model.features import Features
 from capsbench.model.networks import network_class
 from capsbench.records.folders import RunFolder, read_runs
 from capsbench.records.identity import RunIndex
+from capsbench.runs.pretrained import stored_features, with_weights
 from capsbench.settings.definition import Settings
 from capsbench.settings.presets import Extent, simplest
+from capsbench.stop import Stop
 from capsbench.training.loop import task_of
 
 
@@ -36,6 +41,13 @@ def prepare(settings: Settings, data_dir: Path) -> Splits:
     return splits
 
 
+def encode_ahead(settings: Settings, data_dir: Path, device: torch.device, stop: Stop) -> Features | None:
+    """The features of a frozen backbone, which all folds share."""
+    if not settings.is_frozen:
+        return None
+    return stored_features(settings, load_dataset(settings, data_dir), data_dir, device, stop.check)
+
+
 def say_data(settings: Settings, data_dir: Path) -> None:
     splits = prepare(settings, data_dir)
     say("\n".join(summary(settings.dataset, splits)))
@@ -51,7 +63,7 @@ def simplified(settings: Settings, data_dir: Path) -> Settings:
 
 def identified(settings: Settings, data_dir: Path, results_dir: Path) -> Settings:
     """With its data's hash, and spelt as the folder already has this run, if it does. A finished one needs no data."""
-    settings = settings.model_copy(update={"data_hash": data_hash(settings, data_dir)})
+    settings = with_weights(settings, results_dir).model_copy(update={"data_hash": data_hash(settings, data_dir)})
     if RunFolder(results_dir / settings.run_id).has_ended():
         return settings
     index = RunIndex(read_runs(results_dir)[0].values())

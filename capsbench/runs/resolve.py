@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from capsbench.console import say
 from capsbench.data.arrays import is_capsules_file
 from capsbench.errors import UserError, invalid
-from capsbench.extensions.finding import TORCHVISION, Extension, builtin, find, noun
+from capsbench.extensions.finding import TIMM, TORCHVISION, Extension, builtin, find, noun
 from capsbench.extensions.loading import is_trusted, load_class
 from capsbench.model.backbone import Backbone
 from capsbench.model.losses import Loss
@@ -24,11 +24,11 @@ from capsbench.settings.presets import ONLY_IF_TAKEN, preset_values, recipe_of
 from capsbench.training.optimiser import Optimiser
 
 T = TypeVar("T")
-IMAGE_SETTINGS = ("image_size", "stride", "shift", "flip", "jitter", "crop")
+IMAGE_SETTINGS = ("image_size", "stride", "shift", "flip", "jitter", "crop", "scenes")
 # Each kind's base class, and the settings that mean something only if the one chosen takes them.
 PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "model": (Network, network_settings()),
-    "backbone": (Backbone, ("padding", "stride")),
+    "backbone": (Backbone, ("padding", "stride", "backbone_size", "backbone_lr")),
     "optimiser": (Optimiser, ("weight_decay", "momentum")),
     "loss": (Loss, ()),
 }
@@ -66,12 +66,23 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
     data = find_dataset(choices.get("dataset", "mnist"))
     preset_name = choices.get("preset", "standard")
     holds = _input_of(data)
-    preset: Choices = preset_values(preset_name, data.extension, holds) | {"input": holds}
+    model = find("model", choices.get("model", "capsnet"))
+    is_pretrained = str(choices.get("backbone")).startswith(TIMM) and "backbone" in model.declared("takes", ())
+    preset = preset_values(preset_name, data.extension, holds, is_pretrained, bool(choices.get("scenes")))
+    preset |= {"input": holds}
     extensions, defaults, reasons = _parts(preset | choices)
     if (takes := extensions[0].declared("input", "images")) != holds:
         raise CannotRun(f"The {extensions[0].title} takes {takes}, and {data.name} holds {holds}.")
     if holds == "capsules":
         reasons |= dict.fromkeys(IMAGE_SETTINGS, f"{data.name} holds capsules")
+    if is_pretrained:
+        reasons |= dict.fromkeys(("channels", "standardise"), "a pretrained backbone has its own")
+        if data.path and not data.path.startswith(TORCHVISION) and Path(data.path).suffix != ".npz":
+            defaults["image_size"] = (preset | choices)["backbone_size"]  # or files would be read at 32 px
+    if choices.get("scenes") and choices.get("folds"):
+        raise UserError("Scenes share their photographs, so they cannot be dealt into folds.")
+    if choices.get("scenes") and choices.get("recon_weight"):
+        raise UserError("A decoder cannot draw the photographs of a scene apart. Leave out --recon-weight.")
     if (preset | choices)["recon_weight"] == 0:
         reasons.setdefault("decoder", "a reconstruction weight of 0 leaves no decoder")
     if (preset | choices)["capsule_layers"] == 1:
@@ -79,12 +90,13 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
     if load_class(extensions[0], Network).is_calibrated((preset | choices)["capsule_layers"]):
         reasons[OPTION + "weight_std"] = "in a stack, each layer's W is calibrated on the training images"
     if data.path is None:
-        reasons["image_size"] = f"{data.name} has its own size"
+        reasons["image_size"] = f"{data.name} has its own size{', which --backbone-size enlarges' * is_pretrained}"
     if data.path is None or data.path.startswith(TORCHVISION):
         reasons["group"] = f"{data.name} has no columns"
     if "router" in reasons:
-        if preset["options"]:
+        if preset["options"] and not is_pretrained:
             raise UserError(f"The {preset_name} preset is a recipe for routers, and {reasons['router']}.")
+        preset["options"] = {}
         reasons |= {OPTION + name: reasons["router"] for name in router_options(choices)}
     idle = {n: f"{n.removeprefix(OPTION)} does not apply: {why}." for n, why in reasons.items() if n in choices}
 

@@ -21,7 +21,8 @@ from capsbench.migration import FORMAT_VERSION
 from capsbench.records.folders import RunFolder
 from capsbench.records.schema import Data, Execution, Record
 from capsbench.runs.environment import environment
-from capsbench.runs.prepare import prepare
+from capsbench.runs.prepare import encode_ahead, prepare
+from capsbench.runs.pretrained import start_from, use_features
 from capsbench.runs.resolve import all_options
 from capsbench.runs.runtime import Runtime
 from capsbench.runs.scoring import score
@@ -86,6 +87,10 @@ def _carry_out(record: Record, state: State | None, runtime: Runtime, stop: Stop
         batch = min(settings.batch_size, len(splits.train.labels))
         with explaining_memory(settings, task_of(splits), batch, device), cpu_backend(kernels) as backend:
             training = Training(settings, splits, device, record, stop.check)
+            if features := encode_ahead(settings, runtime.data_dir, device, stop):
+                use_features(training.network, features)
+            if settings.start_from and not state:
+                start_from(training.network, settings)
             peak_memory = _warm_up(training, state, record, runtime.compile, backend)
             folder.write(record)
             try:

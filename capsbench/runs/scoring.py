@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 def score(training: Training, record: Record, folder: RunFolder, peak_memory: int | None) -> None:
     """Measures the trained network, and writes its weights, its predictions, a picture and some couplings."""
-    evaluator, splits = training.evaluator, training.splits
+    evaluator, splits, is_trial = training.evaluator, training.splits, record.settings.is_tuning
     test = evaluator.score(splits.test, reconstruct=True)
     if not (test.presence.isfinite().all() and math.isfinite(test.reconstruction_mse or 0)):
         raise NotFinite("The trained network's outputs are not finite.")
@@ -53,9 +53,9 @@ def score(training: Training, record: Record, folder: RunFolder, peak_memory: in
         parameters=count_parameters(training.network),
         flops=_measured("FLOPs", measure_flops, record.settings, task_of(splits)),
     )
-    record.evidence = _measured("evidence", gather_evidence, evaluator, splits.familiar)
+    record.evidence = _measured("evidence", gather_evidence, evaluator, splits.familiar, not record.settings.is_frozen)
     record.metrics = metrics  # only now, since a stop before must leave none
-    if (truth := splits.dataset.truth) and record.evidence:
+    if (truth := splits.dataset.truth) and record.evidence and (splits.test.is_capsules or not is_trial):
         scored = evaluator, splits.test, truth, len(test.counts)
         record.evidence.assignment = _measured("assignment", score_assignment, *scored)
     assert record.data
@@ -65,7 +65,7 @@ def score(training: Training, record: Record, folder: RunFolder, peak_memory: in
 
     record.weights_sha256 = save_tensors(folder.weights, training.network.state_dict())
     save_tensors(folder.predictions, {"label": test.labels, "prediction": test.guesses, "presence": test.presence})
-    if not record.settings.is_tuning:
+    if not is_trial:
         record.right = base64.b64encode(np.packbits(test.right.numpy()).tobytes()).decode()
         _measured("couplings", store_couplings, folder, record, evaluator, splits)
     images, drawn = evaluator.reconstruct(splits.test.sample(12))

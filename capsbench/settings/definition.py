@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from capsbench.extensions.finding import Extension
+from capsbench.extensions.finding import TIMM, Extension
 from capsbench.extensions.fingerprint import fingerprint
 
 # Raise this when a change to the code changes what the same settings compute.
 PROTOCOL_VERSION = 1
 TUNING_SEED = 1_000_003  # kept for tuning; no table of test accuracy shows it
 # Left out of a run's id: these only name things, and `data_hash` covers the data that they choose.
-LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group"}
+LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group", "start_from"}
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
 POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
 WARM_UP = 0.05  # of the steps, under the cosine schedule
@@ -68,8 +68,13 @@ class Settings(BaseModel):
 
     model: str = Field("capsnet", description="The whole network: a name, or a .py file.")
     backbone: str = Field(
-        "conv", description="What lies under the primary capsules: a name, a .py file or torchvision:NAME."
+        "conv", description="What lies under the primary capsules: a name, a .py file, timm:NAME or torchvision:NAME."
     )
+    backbone_size: Side = Field(112, description="The side in pixels to which a timm backbone resizes the images.")
+    backbone_lr: float = Field(
+        0.0, ge=0, description="Fine-tune a timm backbone at this peak rate. By default it is frozen."
+    )
+    start_from: str | None = Field(None, description="A run, whose weights this one starts from wherever they fit.")
     channels: int = Field(256, ge=4, le=4096, description="Width of the backbone.")
     types: int = Field(32, ge=1, le=4096, description="Primary capsules at each position.")
     capsule_layers: int = Field(1, ge=1, le=8, description="Routed layers. All but the last are convolutional.")
@@ -85,6 +90,9 @@ class Settings(BaseModel):
     init: Literal["default", "truncated"] = Field("default", description="PyTorch's, or the paper's.")
 
     image_size: Side | None = Field(None, description="Resize your own images to this side, in pixels.")
+    scenes: int | None = Field(
+        None, ge=2, le=4, description="Paste this many images of different classes into each scene."
+    )
     shift: int = Field(2, ge=0, le=1024, description="Largest random shift in training, in pixels.")
     flip: bool = Field(False, description="Mirror training images at random.")
     jitter: bool = Field(False, description="Vary brightness and contrast in training.")
@@ -106,6 +114,8 @@ class Settings(BaseModel):
     fold: int | None = None  # for a trial of the tuning: the seed whose fold it has
     input: Literal["images", "capsules"] = "images"  # what the data set holds
     data_hash: str = ""
+    backbone_sha256: str = ""  # of a pretrained backbone's weights
+    start_sha256: str = ""  # of those of the run that it starts from
     data_path: str | None = None
     protocol_version: int = 1  # of the code that computes the run
 
@@ -120,6 +130,14 @@ class Settings(BaseModel):
     @property
     def is_tuning(self) -> bool:
         return self.seed == TUNING_SEED
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.backbone.startswith(TIMM)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.is_pretrained and not self.backbone_lr
 
     @property
     def has_router(self) -> bool:

@@ -10,12 +10,13 @@ from capsbench.settings.names import BASELINE, find_dataset
 from capsbench.settings.study import Grid, Study, declare
 
 SUITES = ("leaderboard", "small")  # an entry goes to the first that has its data sets
+PRETRAINED = "pretrained"  # or to this one, if it asks
 REHEARSAL: dict[str, Grid] = {"digits": {"max_steps": [60], "batch_size": [32]}, "parts": {"max_steps": [150]}}
 
 
-def entry(router: str, options: Grid, datasets: Sequence[str] = ()) -> Study:
+def entry(router: str, options: Grid, datasets: Sequence[str] = (), is_pretrained: bool = False) -> Study:
     wanted = [find_dataset(dataset).name for dataset in datasets]
-    suites = [declare(name) for name in SUITES]
+    suites = [declare(name) for name in ([PRETRAINED] if is_pretrained else SUITES)]
     study = next((suite for suite in suites if set(wanted) <= set(datasets_of(suite))), None)
     if study is None:
         known = "; or ".join(", ".join(datasets_of(suite)) for suite in suites)
@@ -58,6 +59,9 @@ def _with_entrant(study: Study, grids: Sequence[Grid], router: str, options: Gri
         network = {"model": grid["model"][:1]} if "model" in grid else {}
         theirs = [rival for rival in grid["router"] if rival in rivals]
         both += [grid | {"router": theirs}, grid | network | {"router": [router]} | options]
-    stated = {"name": f"entry of {name}", "question": f"How does {name} compare with the published routers?"}
+    stated = {
+        "name": f"entry of {name}{' on pretrained features' * (study.name == PRETRAINED)}",
+        "question": f"How does {name} compare with the published routers?",
+    }
     compared = {"entrant": name, "comparisons": [f"{name} vs {rival}" for rival in rivals], "claims": [], "grids": both}
     return study.model_copy(update=stated | compared)

@@ -47,6 +47,16 @@ _CAPSULES: dict[str, Any] = _FAIR | {
     "standardise": "dataset",
 }
 _CAPSULE_STEPS = {"quick": 600, "small": 3000, "standard": 3000}
+# So do they for a head on a pretrained backbone. Its images are not augmented, so that its features can be stored.
+_PRETRAINED: dict[str, Any] = _FAIR | {
+    "types": 8,
+    "lr": 3e-3,
+    "batch_size": 64,
+    "recon_weight": 0.0,
+    "scale_votes": True,
+}
+_PRETRAINED |= {"shift": 0, "options": {"shared_weights": True}, "epochs": None}
+_PRETRAINED_LENGTHS = {"quick": {"max_steps": 500}, "small": {"max_steps": 2000}, "standard": {"epochs": 10}}
 # Those three presets were made for ten classes of small images on black. Other data saturates the squash without these.
 _OWN_DATA: dict[str, dict[str, Any]] = {
     "images": {"scale_votes": True, "standardise": "dataset", "stride": None},
@@ -58,8 +68,16 @@ _DEFAULTS: dict[str, Any] = {name: field.default for name, field in CHOICES.item
 _NOT_PROTOCOL = {"router", "dataset", "preset", "seed"}
 
 
-def preset_values(preset: str, dataset: Extension | None, input: str = "images") -> dict[str, Any]:
+def preset_values(
+    preset: str, dataset: Extension | None, input: str = "images", is_pretrained: bool = False, has_scenes: bool = False
+) -> dict[str, Any]:
     """A data set has defaults of its own, and may depart from a preset."""
+    if is_pretrained and input == "images":
+        if preset not in FAIR_PRESETS:
+            raise UserError(f"The {preset} preset has a backbone of its own. Choose from: {', '.join(FAIR_PRESETS)}.")
+        return _DEFAULTS | _PRETRAINED | _PRETRAINED_LENGTHS[preset]
+    if has_scenes:  # a decoder could not draw their objects apart, and a large image makes no more capsules
+        return preset_values(preset, dataset, input) | {"recon_weight": 0.0, "stride": None}
     is_own = not dataset or bool(dataset.path) or dataset.name not in builtin("dataset")
     defaults = _OWN_DATA[input] if is_own and preset in FAIR_PRESETS else {}
     defaults = defaults | (dataset.declared("defaults", {}) if dataset else {})
@@ -76,7 +94,9 @@ _shared_values = cache(preset_values)
 
 def preset_of(settings: Settings) -> dict[str, Any]:
     """Not to be changed, since callers share it."""
-    return _shared_values(settings.preset, settings.extension("dataset"), settings.input)
+    return _shared_values(
+        settings.preset, settings.extension("dataset"), settings.input, settings.is_pretrained, bool(settings.scenes)
+    )
 
 
 def recipe_of(router: Extension, preset: str) -> dict[str, Any]:
@@ -85,7 +105,7 @@ def recipe_of(router: Extension, preset: str) -> dict[str, Any]:
 
 
 def is_small_network(settings: Settings) -> bool:
-    return settings.preset in SMALL_PRESETS and settings.input == "images"
+    return settings.preset in SMALL_PRESETS and settings.input == "images" and not settings.is_pretrained
 
 
 def departures(settings: Settings) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from capsbench.console import counted, listed
 from capsbench.errors import UserError, invalid, unknown
+from capsbench.extensions.finding import TIMM, TORCHVISION
 from capsbench.settings.choices import OPTION, SHORTHANDS, Choices, check_choice, literal
 from capsbench.settings.definition import CHOICES, EXTENSIBLE
 
@@ -261,5 +262,7 @@ def _axis(key: str, value: Any, folder: Path) -> tuple[str, Sequence[Any]]:
 
 def beside(folder: Path, reference: str) -> str:
     """Paths in a study or a router start from its file. A bare word is a name."""
+    if reference.startswith((TIMM, TORCHVISION)):
+        return reference
     path = reference.replace("\\", "/")
     return str(folder.resolve() / Path(path).expanduser()) if "/" in path or Path(path).suffix else reference

@@ -23,6 +23,12 @@ def qualified(name: str, values: Mapping[str, Any]) -> str:
     return f"{name} ({listed})" if (listed := assignments(values)) else name
 
 
+def backbone_of(settings: Settings) -> str | None:
+    """A pretrained one, with all that bears on the time of a step."""
+    changes = {"backbone_size": settings.backbone_size, "backbone_lr": settings.backbone_lr or None}
+    return qualified(settings.backbone, changes) if settings.is_pretrained else None
+
+
 def title(settings: Settings, all_options: dict[str, Any]) -> str:
     """A run's label, with all that sets it apart: `em (iterations=2) on mnist (quick, lr=0.01, seed 0)`."""
     changes = departures(settings) | ({"lr": settings.lr} if settings.is_tuning else {})

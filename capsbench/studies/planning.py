@@ -22,6 +22,7 @@ from capsbench.records.tuning import Alternative
 from capsbench.routing.registry import router_class
 from capsbench.runs.environment import device_name
 from capsbench.runs.prepare import prepare, simplified
+from capsbench.runs.pretrained import with_weights
 from capsbench.runs.resolve import all_options, each_that_can_run, resolve_leniently
 from capsbench.settings.choices import OPTION, Choices, router_options
 from capsbench.settings.definition import TUNING_SEED, Settings
@@ -41,7 +42,7 @@ CALL_SECONDS = 0.004  # of any step, however small
 SHARE_OF_MATMUL_RATE = {"cpu": 0.6}  # that a step reaches; elsewhere a tenth
 WINOGRAD_SAVES = 0.95  # of the time of the convolutions
 NETWORK = {"model", "backbone", "channels", "types", "capsule_layers", "hidden_types", "padding", "sources"}
-NETWORK |= {"data_hash", "crop", "stride"}
+NETWORK |= {"data_hash", "crop", "stride", "backbone_size", "backbone_lr"}
 SPEED = NETWORK | {"router", "router_source", "options", "path"}
 
 
@@ -59,14 +60,18 @@ def plan_study(study: Study, bf16: bool) -> Plan:
         return row, cell
 
     cells = each_that_can_run(partial(row_of, c, grid["seed"]) for grid in study.grids for c in combinations(grid))
-    arms_on = group({repr(row.settings): row.settings for row, _ in cells}.values(), lambda own: own.data_reference)
+    arms_on = group(
+        {repr(row.settings): row.settings for row, _ in cells}.values(), lambda own: (own.data_reference, own.scenes)
+    )
     is_comparison = any(own[1:] for own in arms_on.values())
     rows = [own for row, cell in cells for own in _tuned(row, cell, is_comparison, bf16)]
     if ignored := sorted(messages.keys() - effective):
         raise UserError(messages[ignored[0]])
     if others := [name for name in study.claims if name not in CLAIMS]:
         raise unknown("claim", others[0], CLAIMS)
-    unloaded = [_with_hash(row, f"{row.settings.data_reference} {row.settings.image_size}") for row in rows]
+    unloaded = [
+        _with_hash(row, f"{own.data_reference} {own.image_size} {own.scenes}") for row in rows for own in [row.settings]
+    ]
     arms = arms_of(unloaded, RunIndex([]), dataset_names(row.settings for row in unloaded))
     return Plan(study=completed(study, arms), declared=datetime.now(UTC), rows=rows)
 
@@ -111,13 +116,13 @@ def _alternatives(start: Settings, choices: Choices, bf16: bool) -> list[Alterna
     return found
 
 
-def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
+def attach_data(plan: Plan, data_dir: Path, results_dir: Path, fetch: bool) -> set[str]:
     """Give each row the hash of its data. Returns the hashes of data sets that cannot be had, after saying why."""
     hashes: dict[tuple[object, ...], str] = {}
     unavailable = set()
 
     def attached(settings: Settings) -> Settings:
-        key = settings.extension("dataset"), settings.data_path, settings.image_size, settings.group
+        key = settings.extension("dataset"), settings.data_path, settings.image_size, settings.group, settings.scenes
         if key not in hashes:
             if obstacle := _obstacle(settings, data_dir, fetch):
                 say(obstacle)
@@ -125,7 +130,7 @@ def attach_data(plan: Plan, data_dir: Path, fetch: bool) -> set[str]:
                 unavailable.add(hashes[key])
             else:
                 hashes[key] = data_hash(settings, data_dir)
-        settings = settings.model_copy(update={"data_hash": hashes[key]})
+        settings = with_weights(settings, results_dir).model_copy(update={"data_hash": hashes[key]})
         return settings if hashes[key] in unavailable else simplified(settings, data_dir)
 
     for row in plan.rows:

@@ -18,12 +18,12 @@ from capsbench.records.plans import Plan, PlannedRuns, Row, merged, planned_runs
 from capsbench.records.results import read_results
 from capsbench.records.status import RunState, survey
 from capsbench.runs.classes import is_unwritten
-from capsbench.runs.prepare import say_data
+from capsbench.runs.prepare import encode_ahead, say_data
 from capsbench.runs.runtime import Runtime
 from capsbench.settings.definition import EXTENSIBLE, Settings
 from capsbench.settings.resources import Resources
 from capsbench.settings.study import Study
-from capsbench.stop import Stop
+from capsbench.stop import Stop, Stopped
 from capsbench.studies.planning import attach_data, estimate_seconds, plan_study, shard_of
 from capsbench.studies.slurm import run_on_slurm
 from capsbench.studies.workers import Watcher, make_workers, retiring, run_here, run_in_workers
@@ -58,7 +58,7 @@ def run_study(study: Study, runtime: Runtime, resources: Resources, stop: Stop, 
 def preview(study: Study, runtime: Runtime, resources: Resources, estimate: bool = True) -> Preview:
     """Nothing is downloaded or written."""
     plan, runtime, devices = _planned(study, runtime, resources)
-    absent = attach_data(plan, runtime.data_dir, fetch=False)
+    absent = attach_data(plan, runtime.data_dir, runtime.results_dir, fetch=False)
     results = read_results(runtime.results_dir)
     rows = shard_of(plan.rows, *resources.shard) if resources.shard else plan.rows
     planned = planned_runs(rows, results.index)
@@ -95,7 +95,7 @@ def _run_plan(
     stop: Stop,
     mlflow: bool,
 ) -> list[RunState]:
-    absent = attach_data(plan, runtime.data_dir, may_fetch)
+    absent = attach_data(plan, runtime.data_dir, runtime.results_dir, may_fetch)
     results_dir = runtime.results_dir
     rows = shard_of(plan.rows, *resources.shard) if resources.shard else plan.rows
     save_plan(plan, results_dir)
@@ -106,6 +106,10 @@ def _run_plan(
 
     tried = set[str]()
     with mirror, stop.on_signals(), retiring(make_workers(runtime, devices, resources.workers)) as workers:
+        if not resources.cluster and (devices[0] == "cpu" or not workers):  # here, with every thread and a bar
+            with suppress(Stopped):
+                for run in _left([run for runs in _look(rows, runtime)[:3] for run in runs], runtime, absent):
+                    encode_ahead(run, runtime.data_dir, find_device(devices[0]), stop)
         while not stop.requested:
             planned = _look(rows, runtime)
             tuning, seeds = (_left([r for r in runs if r.run_id not in tried], runtime, absent) for runs in planned[:2])

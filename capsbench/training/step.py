@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from capsbench.data.dataset import Split
 from capsbench.data.scenes import compose, jittered, overlay, to_pixels
 from capsbench.errors import UserError, describe
 from capsbench.extensions.loading import load_class
+from capsbench.model.encoders import Encoder
 from capsbench.model.losses import Loss, reconstruction_loss
 from capsbench.model.networks import Network
 from capsbench.routing.router import Extras, collecting_extras, routers_in
@@ -49,7 +51,8 @@ class Step:
 
         recipe = load_class(settings.extension("optimiser"), Optimiser)()
         taken = {name: getattr(settings, name) for name in recipe.takes}
-        self.optimiser = recipe.build(list(network.parameters()), self.scheduled[0], **taken)
+        self._backbone_rate = torch.zeros_like(self.scheduled[0])
+        self.optimiser = recipe.build(self._parameter_groups(), self.scheduled[0], **taken)
         for parameter in network.parameters():
             self.optimiser.state[parameter].update(recipe.start(parameter))
         self._state_size = sum(map(len, self.optimiser.state.values()))
@@ -72,6 +75,8 @@ class Step:
     def run_eagerly(self) -> None:
         loss, accuracy, extras = self.objective()
         loss.backward()
+        if self.settings.backbone_lr:
+            torch.mul(self.scheduled[0], self.settings.backbone_lr / self.settings.lr, out=self._backbone_rate)
         self.optimiser.step()
         self.optimiser.zero_grad()
         torch.stack([loss.detach(), accuracy], out=self.scores)
@@ -121,6 +126,14 @@ class Step:
             torch.get_device_module(self.device).set_rng_state(stream, self.device)
         self.optimiser.zero_grad()
 
+    def _parameter_groups(self) -> list[Any]:
+        """A backbone that is fine-tuned has a rate of its own."""
+        if not self.settings.backbone_lr:
+            return list(self.network.parameters())
+        tuned = {p: None for layer in self.network.modules() if isinstance(layer, Encoder) for p in layer.parameters()}
+        others = [parameter for parameter in self.network.parameters() if parameter not in tuned]
+        return [{"params": others}, {"params": list(tuned), "lr": self._backbone_rate}]
+
     def _objective(self) -> tuple[Tensor, Tensor, Extras]:
         settings, network = self.settings, self.network
         scenes, labels = compose(self.source, self.layout, self.size)
@@ -155,7 +168,7 @@ class Step:
     def _capture(self, rewind: Callable[[], None]) -> None:
         try:
             if not all(getattr(module, "capturable", True) for module in self.network.modules()):
-                raise RuntimeError("the router sets capturable = False")
+                raise RuntimeError("its router or its backbone sets capturable = False")
             self._replay = capture(self.run_eagerly, rewind, self.scores[0], list(self.network.parameters()))
             self.graphed = True
         except RuntimeError as error:

@@ -68,7 +68,7 @@ class Arm:
             found["protocol_version"] = self.settings.protocol_version
         if chosen := [*(["tuned"] if self.is_searched else []), *(f"best {name}" for name in self.selected)]:
             found["chosen"] = ", ".join(chosen)
-        return without(found, "image_size", self.tuning and "lr", *self.selected)
+        return without(found, "image_size", "scenes", self.tuning and "lr", *self.selected)
 
     @cached_property
     def own_options(self) -> Choices:
@@ -235,7 +235,7 @@ def dataset_names(settings: Iterable[Settings]) -> dict[str, str]:
 def _dataset_name(settings: Settings) -> str:
     if earlier := settings.extension("dataset").declared("earlier", {}).get(settings.data_hash[:12]):
         return f"{settings.dataset} ({earlier})"
-    return qualified(settings.dataset, {"image_size": settings.image_size})
+    return qualified(settings.dataset, {"image_size": settings.image_size, "scenes": settings.scenes})
 
 
 def arms_of(rows: Iterable[Row], index: RunIndex, datasets: Mapping[str, str]) -> list[Arm]:

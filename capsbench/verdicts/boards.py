@@ -10,7 +10,6 @@ from capsbench.verdicts.contrasts import contrast, contrast_of
 from capsbench.verdicts.statistics import LEAST_SEEDS, Estimate, judge, weighted_sum
 from capsbench.verdicts.studies import JudgedStudy
 
-KINDS = {"images": "single images", "capsules": "scenes"}  # by what the data holds. No rank spans both.
 ByDataset = Mapping[str, Arm]
 
 
@@ -26,8 +25,15 @@ class Board(NamedTuple):
     places: dict[str, Place]  # of the rows that have enough seeds on every data set, best first
 
 
+def kind_of(arm: Arm) -> str:
+    """No rank spans two kinds."""
+    if arm.settings.is_pretrained:
+        return "pretrained features"
+    return "scenes" if arm.settings.input == "capsules" or arm.settings.scenes else "single images"
+
+
 def boards(study: JudgedStudy) -> list[Board]:
-    kinds, found = group(study.arms, lambda arm: KINDS[arm.settings.input]), []
+    kinds, found = group(study.arms, kind_of), []
     for kind, arms in kinds.items():
         rows: dict[str, ByDataset] = {
             label: {arm.dataset: arm for arm in own} for label, own in group(arms, lambda arm: arm.label).items()

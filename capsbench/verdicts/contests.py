@@ -4,16 +4,17 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from capsbench.extensions.finding import TIMM
 from capsbench.settings.names import BASELINE
 from capsbench.settings.wording import qualified
-from capsbench.verdicts.arms import PRESET_ORDER, Arm, dataset_order, group
-from capsbench.verdicts.boards import KINDS
+from capsbench.verdicts.arms import PRESET_ORDER, Arm, dataset_order, group, without
+from capsbench.verdicts.boards import kind_of
 from capsbench.verdicts.comparisons import Comparison, Standing
 from capsbench.verdicts.statistics import BETTER
 from capsbench.verdicts.studies import JudgedStudy
 
 NETWORKS = {"standard": "the full-size network", "small": "the small network"}  # by preset
-ARCHITECTURE = ("model", "backbone", "channels", "types", "capsule_layers")
+ARCHITECTURE = ("model", "backbone", "channels", "types", "capsule_layers", "backbone_lr")
 
 
 class Contest(NamedTuple):
@@ -44,11 +45,12 @@ class Contest(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return KINDS[self.baseline.settings.input]
+        return kind_of(self.baseline)
 
     @property
     def network(self) -> str:
-        return qualified(_place(self)[0], {name: self.baseline.conditions.get(name) for name in ARCHITECTURE})
+        changes = without(self.baseline.conditions, self.baseline.settings.is_pretrained and "backbone")
+        return qualified(_place(self)[0], {name: changes.get(name) for name in ARCHITECTURE})
 
     @property
     def fairness(self) -> tuple[bool, ...]:
@@ -86,10 +88,11 @@ def _place(contest: Contest) -> tuple[str, str, str]:
     """Contests in one place differ in no more than an ablation does."""
     settings = contest.baseline.settings
     name = NETWORKS.get(settings.preset, f"the preset {settings.preset}")
+    name = settings.backbone.removeprefix(TIMM) if settings.is_pretrained else name
     return name if settings.input == "images" else "a routed layer", settings.backbone, contest.baseline.dataset
 
 
 def _order(contest: Contest) -> tuple[object, ...]:
     settings = contest.baseline.settings
     preset = PRESET_ORDER.index(settings.preset) if settings.input == "images" else len(PRESET_ORDER)
-    return preset, contest.network, dataset_order(contest.baseline.dataset)
+    return settings.is_pretrained, preset, contest.network, dataset_order(contest.baseline.dataset)

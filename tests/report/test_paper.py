@@ -48,7 +48,8 @@ def test_the_methods_state_every_setting_the_versions_and_the_hardware(cli):
     text = " ".join(cli("report", "--section", "methods").out.split())
     unstated = {name for name in CHOICES if f"{name}=" not in text}
     assert (
-        unstated == {"router", "dataset", "preset", "seed", "image_size", "epochs", "group", "folds"}
+        unstated - {"backbone_size", "backbone_lr", "scenes", "start_from"}
+        == {"router", "dataset", "preset", "seed", "image_size", "epochs", "group", "folds"}
         and "iterations=3" in text
     )
     assert f"torch {run.environment.libraries['torch']}" in text and run.environment.hardware.label in text

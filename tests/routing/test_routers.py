@@ -105,6 +105,15 @@ def by_the_book(name, router, u, passes=3):
             pose = router.norm(mix(c))
             c = ((votes * pose).sum(2) / math.sqrt(dim)).softmax(1)
         return pose, router.read_out(pose)[:, 0].sigmoid()
+    if name == "slot-attention":
+        cell, slots = torch.nn.GRUCell(dim, dim).double(), router.start
+        cell.weight_ih, cell.bias_ih = router.from_update.weight, router.from_update.bias
+        cell.weight_hh, cell.bias_hh = router.from_slot.weight, router.from_slot.bias
+        for _ in range(passes):
+            c = ((votes * router.query(slots)).sum(2) / math.sqrt(dim)).softmax(1)
+            slots = cell(mix(c / (c.sum(0) + 1e-6)), slots)
+            slots = slots + router.mlp(slots)
+        return slots, router.read_out(slots)[:, 0].sigmoid()
     if name == "dynamic":
         b = 0 * uniform
         for _ in range(passes):

@@ -52,6 +52,7 @@ def test_the_shipped_studies():
     sizes |= {
         "small": 80,
         "demo": 12,
+        "pretrained": 255,
         "mission": 105,
         "decoder": 160,
         "children": 120,

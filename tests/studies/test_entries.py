@@ -110,7 +110,7 @@ def test_a_change_to_the_suite_needs_a_new_version():
     rows = [row for row in plan_study(suite, bf16=False).rows if row.settings.router == "none"]
     protocol = [[row.settings.run_id, row.seeds, row.tuned_on.run_id, row.trials] for row in rows]
     assert {suite.version: digest([protocol, suite.margin])[:12]} == {2: "cc26083ebbae"}
-    assert {router for grid in suite.grids for router in grid["router"]} == set(ROUTERS)
+    assert {router for grid in suite.grids for router in grid["router"]} == set(ROUTERS) - {"slot-attention"}
     assert len(citations(ROUTERS)) == len(set(ROUTERS) - {"none", "static", "hough"})
 
 

@@ -79,6 +79,10 @@ def test_fault_17_no_setting_escapes_that_test():
         "group",
         "folds",
         "redraw",  # tests/data/test_parts.py has it
+        "backbone_size",  # tests/model/test_pretrained.py has these four
+        "backbone_lr",
+        "start_from",
+        "scenes",
         "dataset",
         "preset",
         "epochs",

@@ -22,6 +22,8 @@ class CapsNet(RoutedNetwork):
     takes = (
         "router",
         "backbone",
+        "backbone_size",
+        "backbone_lr",
         "channels",
         "types",
         "capsule_layers",
@@ -44,7 +46,9 @@ class CapsNet(RoutedNetwork):
             self.stem = stem = build_backbone(settings, *task.image)
             kernel, padding, divisor = stem.primary_kernel, stem.primary_padding, settings.primary_divisor
             channels, *self.grid = primary_grid(settings, task.image)
-            self.primary = PrimaryCapsules(channels, settings.types, kernel, padding, divisor, tuned)
+            self.primary = PrimaryCapsules(
+                channels, settings.types, kernel, padding, divisor, tuned, stem.primary_stride
+            )
             if is_truncated:
                 truncate(self.stem, 0.05)
                 truncate(self.primary, 0.1)

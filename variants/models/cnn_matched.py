@@ -15,7 +15,7 @@ from capsbench.settings.definition import Settings
 
 
 class MatchedCNN(Network):
-    takes = ("backbone", "channels", "types", "padding", "stride")
+    takes = ("backbone", "channels", "types", "padding", "stride", "backbone_size", "backbone_lr")
 
     def __init__(self, settings: Settings, task: Task) -> None:
         super().__init__(settings, task)
@@ -23,7 +23,9 @@ class MatchedCNN(Network):
         with seeded(settings, "encoder"):
             self.stem = stem = build_backbone(settings, *task.image)
             channels = primary_grid(settings, task.image).channels
-            self.primary = PrimaryConv(channels, settings.types, stem.primary_kernel, stem.primary_padding, 1.0, tuned)
+            self.primary = PrimaryConv(
+                channels, settings.types, stem.primary_kernel, stem.primary_padding, 1.0, tuned, stem.primary_stride
+            )
         with seeded(settings, "head"):
             linear = TunedLinear if tuned else nn.Linear
             self.head = nn.Sequential(

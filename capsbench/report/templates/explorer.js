@@ -43,18 +43,36 @@ function classMaps(scene, routed) {
   return make("div", { className: "maps" }, captioned(photograph(scene), "input"), ...maps);
 }
 
-// `wholeOf` gives a child's class, and how strongly it is sent there.
+const colourOf = (scene, whole) => (scene.labels.includes(whole) ? WHOLES[scene.labels.indexOf(whole) % WHOLES.length] : BLACK);
+
+// The picture, with a dot on each patch. `wholeOf` gives a child's class, and how strongly it is sent there.
+function patches(scene, wholeOf) {
+  const [, , height, width] = set.routers[0].examples[0].shape, side = 480;
+  const marks = paint(side, side, (pen) => scene.wholes.forEach((_, patch) => {
+    const [whole, amount] = wholeOf(patch);
+    if (whole < 0) return;
+    Object.assign(pen, { fillStyle: mix(PALE, colourOf(scene, whole), amount), strokeStyle: "white", lineWidth: 2 });
+    pen.beginPath();
+    pen.arc((side * ((patch % width) + 0.5)) / width, (side * (Math.floor(patch / width) + 0.5)) / height, side / width / 4, 0, 2 * Math.PI);
+    pen.fill();
+    pen.stroke();
+  }));
+  marks.style.background = `url(data:image/png;base64,${scene.picture}) center / 100% 100%`;
+  return marks;
+}
+
 function dots(scene, wholeOf) {
+  if (scene.picture) return patches(scene, wholeOf);
   const side = 480, ends = [0, 1].map((axis) => scene.places.map((place) => place[axis])).map((all) => [Math.min(...all), Math.max(...all)]);
   const span = Math.max(...ends.map(([least, most]) => most - least)) || 1;
   return paint(side, side, (pen) => scene.places.forEach((place, child) => {
     const [x, y] = place.map((value, axis) => side * (0.5 + (0.88 * (value - (ends[axis][0] + ends[axis][1]) / 2)) / span));
-    const [whole, amount] = wholeOf(child), order = scene.labels.indexOf(whole);
+    const [whole, amount] = wholeOf(child);
     Object.assign(pen, { font: "17px sans-serif", textAlign: "center", textBaseline: "middle", strokeStyle: "#999", lineWidth: 2 });
     pen.beginPath();
     pen.arc(x, side - y, scene.wholes?.[child] < 0 ? 7 : 16, 0, 2 * Math.PI);
     if (scene.wholes?.[child] < 0) return pen.stroke();
-    pen.fillStyle = mix(PALE, order < 0 ? BLACK : WHOLES[order % WHOLES.length], amount);
+    pen.fillStyle = mix(PALE, colourOf(scene, whole), amount);
     pen.fill();
     pen.fillStyle = amount > 0.6 ? "white" : "#444";
     if (amount > 0) pen.fillText(whole, x, side - y + 1);
@@ -75,14 +93,15 @@ function draw() {
   const scene = set.scenes[example], routers = set.routers.filter((router) => shown.has(router));
   const said = (router) => `${router.name} predicts ${names(router.examples[example].predicted.toSorted((a, b) => a - b))}`;
   const source = (router) => `Run ${router.run}, with a test accuracy of ${(100 * router.accuracy).toFixed(1)}%.`;
-  const panels = scene.picture
+  const hasMaps = Boolean(scene.picture && !scene.wholes);
+  const panels = hasMaps
     ? routers.flatMap((router) => [make("h3", { title: source(router) }, said(router)), classMaps(scene, router.examples[example])])
     : [captioned(truth(scene), `The truth: ${names(scene.labels.toSorted((a, b) => a - b))}`, "true"),
        ...routers.map((router) => Object.assign(captioned(assignment(scene, router.examples[example]), said(router)), { title: source(router) }))];
   element("panels").replaceChildren(...panels);
-  element("panels").className = scene.picture ? "" : "scenes";
-  element("for-images").hidden = !scene.picture;
-  element("for-capsules").hidden = Boolean(scene.picture);
+  element("panels").className = hasMaps ? "" : "scenes";
+  element("for-images").hidden = !hasMaps;
+  element("for-capsules").hidden = hasMaps;
   element("pass-number").value = `${element("pass").value} of ${element("pass").max}`;
   [...element("examples").children].forEach((button, n) => (button.ariaPressed = n === example));
 }
