@@ -1,4 +1,5 @@
 from .api.evaluate import evaluate as evaluate
+from .api.loading import load as load
 from .api.pictures import explore as explore
 from .api.pictures import inspect as inspect
 from .api.results import compare as compare
@@ -31,7 +32,6 @@ from .routing.router import squash as squash
 from .routing.votes import Gaussians as Gaussians
 from .routing.votes import Votes as Votes
 from .runs.trained import TrainedModel as TrainedModel
-from .runs.trained import load as load
 from .settings.resources import Cluster as Cluster
 from .training.optimiser import Optimiser as Optimiser
 

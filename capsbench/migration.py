@@ -50,11 +50,13 @@ def _from_format_2(fields: Fields) -> None:
 
 
 def _from_format_3(fields: Fields) -> None:
-    """Two routers had one form, which is no longer the one that a run starts from."""
+    """Two routers had one form, which is no longer the one that a run starts from. A user's splits stood as given."""
     forms = {"self": {"mean_coupling": False}, "inverted": {"sized_weights": False}}
     for run in fields.get("rows", [fields]):
         if (options := run.get("router_options")) and not run["settings"].get("router_source"):
             options.update(forms.get(run["settings"].get("router"), {}))
+        if (settings := run.get("settings", {})).get("data_path") or "dataset" in settings.get("sources", {}):
+            settings["as_given"] = True
 
 
 STEPS: dict[int, Callable[[Fields], None]] = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}

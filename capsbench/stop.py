@@ -32,15 +32,18 @@ class Stop:
 
     @contextmanager
     def on_signals(self) -> Iterator["Stop"]:
-        """Ctrl-C and SIGTERM ask for a stop. A second Ctrl-C stops at once."""
+        """Ctrl-C, SIGTERM and a closed terminal ask for a stop. A second Ctrl-C stops at once."""
 
         def ask(number: int, _: FrameType | None) -> None:
             if number == self.signal_number == signal.SIGINT:
                 raise KeyboardInterrupt
             self.signal_number = number
 
-        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, ask) for number in signals}
+        signals = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            signals.append(signal.SIGHUP)
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, ask) for number in signals if is_main}
         try:
             yield self
         finally:

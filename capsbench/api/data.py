@@ -10,6 +10,7 @@ from capsbench.data.summary import summary
 from capsbench.extensions.finding import Extension
 from capsbench.files import make_writable_folder, replacing
 from capsbench.runs.resolve import resolve
+from capsbench.settings.choices import Choices
 
 
 class State(NamedTuple):
@@ -25,16 +26,12 @@ def data_state(dataset: Extension, data_dir: Path, fetch: bool) -> State:
     return State([], len(load_source(dataset, data_dir).train.labels)) if fetch or not missing else State(missing)
 
 
-def look_at(
-    reference: str, data_dir: Path, image_size: int | None, sheet: Path | None, group: str | None = None
-) -> tuple[list[str], Path | None]:
+def look_at(reference: str, data_dir: Path, sheet: Path | None, choices: Choices) -> tuple[list[str], Path | None]:
     """What `run` would load, in words; and a sheet of sample images."""
     from capsbench.probes.pictures import sample_sheet
     from capsbench.report.style import house_style
 
-    settings = resolve(
-        {name: v for name, v in {"dataset": reference, "image_size": image_size, "group": group}.items() if v}
-    )
+    settings = resolve({"dataset": reference} | choices)
     forget_own_data()
     splits = Splits(load_dataset(settings, data_dir), settings.validation, settings.crop, settings.test_limit)
     if splits.train.is_capsules:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from capsbench.data.given import are_splits, save_given
+from capsbench.data.roles import Reading
 from capsbench.data.source import DataSource
 from capsbench.errors import UserError
 from capsbench.extensions.finding import TORCHVISION, Extension
@@ -61,9 +62,10 @@ def _checked(name: str, value: Any, results_dir: Path, others: Mapping[str, Any]
     if name not in BASES or isinstance(value, str | Extension):
         return check_choice(name, value)
     if name == "dataset" and not isinstance(value, type):
-        sides, groups = (np.ravel(others.get(key) or []).tolist() for key in ("image_size", "group"))
+        sides, *named = (np.ravel(others.get(key) or []).tolist() for key in ("image_size", "group", "label_column"))
         side = max((check_choice("image_size", side) for side in sides), default=None)
-        return str(save_given(value, results_dir, side, next(iter(groups), None)))
+        group, label = (next(iter(own), None) for own in named)
+        return str(save_given(value, results_dir, side, Reading(group, label)))
     if name == "backbone" and not isinstance(value, type):
         if not getattr(value, "__module__", "").startswith("torchvision.") or not hasattr(value, "__name__"):
             raise UserError('A backbone is a subclass of Backbone, or a name such as "torchvision:resnet18:DEFAULT".')

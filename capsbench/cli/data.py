@@ -10,6 +10,7 @@ from capsbench.console import say, wrapped
 from capsbench.errors import UserError, describe, without_secrets
 from capsbench.extensions.finding import Extension
 from capsbench.records.folders import DEFAULT_RESULTS_DIR
+from capsbench.settings.choices import check_choice
 from capsbench.settings.names import builtin_datasets, find_dataset
 from capsbench.settings.resources import data_folder
 
@@ -20,6 +21,8 @@ def data(
     fetch: Annotated[bool, typer.Option("--fetch", help="Download what is missing.")] = False,
     image_size: Annotated[int | None, typer.Option(min=1, max=1024, help="As for `run`.")] = None,
     group: Annotated[str | None, typer.Option(help="As for `run`.")] = None,
+    label_column: Annotated[str | None, typer.Option(help="As for `run`.")] = None,
+    exact_labels: Annotated[str | None, typer.Option(metavar="true|false", help="As for `run`.")] = None,
     out: Annotated[Path | None, typer.Option(help="The sheet of samples. By default NAME-sample.png.")] = None,
     **keywords: Any,
 ) -> None:
@@ -32,6 +35,8 @@ def data(
 
     from capsbench.api.data import look_at
 
+    given = {"image_size": image_size, "group": group, "label_column": label_column, "exact_labels": exact_labels}
+    choices = {name: check_choice(name, value, from_text=True) for name, value in given.items() if value}
     folder, is_well = data_folder(keywords.get("data_dir")), True
     if any(own.extension and not own.extension.path for own in found.values()):
         flags.tell(f"Data folder: {folder}")
@@ -39,12 +44,12 @@ def data(
         if own.extension and not own.extension.path and not out:
             is_well &= _show_state(own.extension, folder, fetch, in_full=bool(names))
         else:
-            lines, sheet = look_at(reference, folder, image_size, out, group)
+            lines, sheet = look_at(reference, folder, out, choices)
             print(*(part for line in lines for part in wrapped(line, "", " " * 13)), sep="\n")
             if sheet:
                 flags.tell(f"Sample images: {sheet}")
-    size = [*(["--image-size", image_size] if image_size else []), *(["--group", group] if group else [])]
-    flags.name_next(DEFAULT_RESULTS_DIR, "run", "--dataset", references[0], *size, "--preset", "quick")
+    typed = [word for name in choices for word in (f"--{name.replace('_', '-')}", given[name])]
+    flags.name_next(DEFAULT_RESULTS_DIR, "run", "--dataset", references[0], *typed, "--preset", "quick")
     if not is_well:
         raise typer.Exit(1)
 

@@ -42,6 +42,7 @@ FLAG_GROUPS = {
     "Training": "epochs max_steps batch_size lr backbone_lr optimiser weight_decay momentum schedule loss read_out "
     "recon_weight start_from",
     "The images": "image_size scenes shift flip jitter crop standardise balance group folds redraw validation "
+    "label_column exact_labels "
     "test_limit",
     "Slurm": "slurm partition account gpus cpus memory_gb minutes parallelism",
 }

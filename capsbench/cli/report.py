@@ -21,6 +21,7 @@ def report(
     results_dir: Annotated[list[Path] | None, typer.Option(help="A folder of runs; repeat it for several.")] = None,
     format: Annotated[str, typer.Option(metavar="|".join(FORMAT_NAMES))] = "terminal",
     out: Annotated[Path | None, typer.Option(help="Write every format, the figures and a web page here.")] = None,
+    own_images: Annotated[bool, typer.Option("--own-images", help="With --out, show images of your own data.")] = False,
     select: Annotated[str | None, typer.Option(help="Pick this setting, such as lr, by validation accuracy.")] = None,
     baseline: Annotated[
         str | None, typer.Option(help="Compare with this router, in place of each study's own.")
@@ -64,7 +65,7 @@ def report(
 
         # The site is made to be published, so it names no absolute path.
         reproduce = flags.command_for(DEFAULT_RESULTS_DIR if folder.is_absolute() else folder, "reproduce")
-        say(f"Wrote {write_report(built, out, reproduce)}")
+        say(f"Wrote {write_report(built, out, reproduce, own_images)}")
     if format in FORMATS:
         print(FORMATS[format][1](built), end="")
     elif not out:

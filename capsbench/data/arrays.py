@@ -1,6 +1,8 @@
 """A user's data set as arrays, as an .npz file holds them."""
 
 import hashlib
+import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -18,34 +20,47 @@ from capsbench.data.assembly import Division, Labelled, divide
 from capsbench.data.capsules import CAPSULES, as_capsules, holds_capsules, scene_labels, truth_in, wholes_in
 from capsbench.data.dataset import Dataset
 from capsbench.data.pixels import BYTES, Range, extent, notice_clipping, scale_for, to_levels
-from capsbench.data.roles import TEST, TRAIN, VALIDATION, point_out_groups, role_of, words
+from capsbench.data.roles import (
+    BY_DEFAULT,
+    TEST,
+    TRAIN,
+    UNGROUP,
+    VALIDATION,
+    Reading,
+    chosen_group,
+    group_rank,
+    role_of,
+    words,
+)
 from capsbench.errors import UserError
 from capsbench.limits import require_memory
 
 CLASS_NAMES = "capsbench_classes"  # for labels that are numbers
+CHANNELS = "channels"  # "first" or "last", for images whose shape does not tell
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "inputs", CAPSULES}
 CHUNK = 256
 
 
-def load_npz(path: Path, side: int | None, group: str | None = None) -> Dataset:
+def load_npz(path: Path, side: int | None, reading: Reading = BY_DEFAULT) -> Dataset:
+    group = reading.group
     try:
         with zipfile.ZipFile(path) as archive:
             require_memory(path, sum(entry.file_size for entry in archive.infolist()), "Use fewer images.")
         with np.load(path, allow_pickle=False) as file:
             pairs = (name for pair in _pairs(file, path).values() for name in pair)
-            wanted = {CLASS_NAMES, *wholes_in(file).values(), *pairs, *_groups_in(file, group).values()}
+            wanted = {CLASS_NAMES, CHANNELS, *wholes_in(file).values(), *pairs, *_groups_in(file, group).values()}
             arrays = {name: file[name] for name in file if name in wanted}
-            if unused := [name for name in file if name not in wanted]:
+            for name in () if group else (name for name in file if group_rank(name) is not None):
+                with suppress(ValueError):  # it is pickled
+                    arrays[name] = file[name]
+            if unused := [name for name in file if name not in arrays]:
                 say(f"{path.name} also holds {', '.join(unused)}: not used, for lack of labels or of a split.")
-            for name in () if group else unused:
-                with suppress(ValueError, TypeError):  # it is pickled, or one number
-                    point_out_groups({name: file[name]})
     except UserError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise UserError(f"{path} is not an .npz file of plain arrays: {error}.") from error
-    return from_arrays(arrays, path, side, group)
+    return from_arrays(arrays, path, side, reading)
 
 
 def is_capsules_file(path: Path) -> bool:
@@ -56,13 +71,18 @@ def is_capsules_file(path: Path) -> bool:
 
 
 def from_arrays(
-    arrays: dict[str, np.ndarray], path: Path | str, side: int | None = None, group: str | None = None
+    arrays: dict[str, np.ndarray], path: Path | str, side: int | None = None, reading: Reading = BY_DEFAULT
 ) -> Dataset:
     inputs, parts, pairs = {}, {}, _pairs(arrays, path)
     are_capsules = holds_capsules(pairs[TRAIN])
+    columns = {name: own for name, own in arrays.items() if own.shape == arrays[pairs[TRAIN][1]].shape[:1]}
+    group = chosen_group(
+        reading, {_without_split(name): own for name, own in columns.items() if role_of(name) in (None, TRAIN)}
+    )
     noun = "scenes" if are_capsules else "images"
     for role, (x_name, y_name) in pairs.items():
-        x = (as_capsules if are_capsules else _channels_last)(arrays[x_name], f"{x_name} in {path}")
+        x, what = arrays[x_name], f"{x_name} in {path}"
+        x = as_capsules(x, what) if are_capsules else _channels_last(x, what, str(arrays.get(CHANNELS, "")))
         y = (scene_labels if are_capsules else _labels)(arrays[y_name], f"{y_name} in {path}")
         if len(x) != len(y):
             raise UserError(f"{x_name} in {path} has {len(x):,} {noun} for {len(y):,} labels.")
@@ -72,14 +92,14 @@ def from_arrays(
         extent(x, f"{x_name} in {path}")
         groups = arrays.get(_groups_in(arrays, group).get(role, ""))
         if group and (groups is None or groups.shape != (len(y),)):
-            raise UserError(f"{path} needs an array {group}, with one value for each {role} image.")
+            raise UserError(f"{path} needs an array {group}, with one value for each {role} image. {UNGROUP}")
         contents = [hashlib.sha256(one.astype(np.float32).tobytes()).digest() for one in x]
         inputs[role] = x
         parts[role] = Labelled(x_name, y, contents, None if groups is None else groups.astype(str).tolist())
     if len({x.shape[1:] for x in inputs.values()}) > 1:
         raise UserError(f"The {noun} of the splits in {path} differ in shape.")
 
-    division = divide(parts, path)
+    division = divide(parts, path, group, reading.as_given)
     if are_capsules:
         dataset = division.dataset(torch.from_numpy(np.concatenate(list(inputs.values()))), None)
         return replace(dataset, truth=truth_in(arrays, inputs, division, path))
@@ -97,6 +117,10 @@ def _of_images(images: Sequence[np.ndarray], division: Division, path: Path | st
         scale = BYTES
     notice_clipping(extents, scale)
     return division.dataset(torch.cat([as_bytes(x, scale, side) for x in images]), None if scale == BYTES else scale)
+
+
+def _without_split(name: str) -> str:
+    return re.sub(r"(?i)^train(ing)?[-_ ]|[-_ ]train(ing)?$", "", name)
 
 
 def _groups_in(names: Iterable[str], group: str | None) -> dict[str, str]:
@@ -126,14 +150,25 @@ def _pairs(names: Iterable[str], path: Path | str) -> dict[str, tuple[str, str]]
     return pairs
 
 
-def _channels_last(images: np.ndarray, what: str) -> np.ndarray:
-    if images.ndim == 3:
-        images = images[..., None]
-    elif images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] < max(4, images.shape[3]):
-        images = images.transpose(0, 2, 3, 1)
-    if images.ndim != 4 or not images.size:
+def _channels_last(images: np.ndarray, what: str, channels: str) -> np.ndarray:
+    """Signals are images of one row. Channels are 1 or 3, or else the axis that is no side of a square."""
+    if images.ndim not in (2, 3, 4) or not images.size:
         raise UserError(f"{what} must be N x H x W, or have its channels first or last.")
-    return images
+    if images.ndim == 2 and any(c * math.isqrt(images.shape[1] // c) ** 2 == images.shape[1] for c in (1, 3)):
+        raise UserError(f"{what} may be flattened images, or signals. Reshape it to N x H x W, or to N x 1 x L.")
+    if images.ndim < 4:
+        return images.reshape(len(images), -1, images.shape[-1], 1)
+    first, middle, last = images.shape[1:]
+    readings = {"last": last in (1, 3), "first": first in (1, 3)}
+    if not any(readings.values()):
+        readings = {"last": first == middle != last, "first": first != middle == last}
+    channels = channels or next((name for name, fits in readings.items() if fits), "")
+    if channels not in readings:
+        raise UserError(
+            f"{what} is {' x '.join(map(str, images.shape))}, and its channels may come first or last. "
+            f'Say which beside it, as in {CHANNELS}="first".'
+        )
+    return images.transpose(0, 2, 3, 1) if channels == "first" else images
 
 
 def _labels(labels: np.ndarray, what: str) -> np.ndarray:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from capsbench.data.arrays import from_arrays, load_npz
+from capsbench.data.assembly import refuse_twins
 from capsbench.data.cells import SUFFIXES
 from capsbench.data.dataset import Dataset, Split, content_hash
 from capsbench.data.download import Archive, fetch
@@ -12,6 +13,7 @@ from capsbench.data.folders import load_folder
 from capsbench.data.given import as_arrays
 from capsbench.data.hugging_face import holds_hugging_face, read_hugging_face
 from capsbench.data.photographs import photograph_scenes
+from capsbench.data.roles import Reading
 from capsbench.data.source import DataSource
 from capsbench.data.torchvision_sets import torchvision_splits
 from capsbench.errors import UserError, describe
@@ -27,12 +29,16 @@ def load_dataset(settings: Settings, data_dir: Path) -> Dataset:
     if settings.data_path and settings.data_path.startswith(TORCHVISION):
         return _load_torchvision(settings.data_path, settings.image_size, data_dir)
     if settings.data_path:
-        return _load_own(Path(settings.data_path), settings.image_size, settings.group)
-    return load_source(settings.extension("dataset"), data_dir)
+        reading = Reading(settings.group, settings.label_column, settings.as_given)
+        dataset = _load_own(Path(settings.data_path), settings.image_size, reading)
+        if not (settings.exact_labels or settings.data_hash):  # a stored run has its classes
+            refuse_twins(dataset.classes)
+        return dataset
+    return load_source(settings.extension("dataset"), data_dir, settings.as_given)
 
 
 @lru_cache(maxsize=16)
-def load_source(extension: Extension, data_dir: Path) -> Dataset:
+def load_source(extension: Extension, data_dir: Path, as_given: bool = False) -> Dataset:
     for archive in archives(extension, data_dir):
         fetch(archive, data_dir)
     try:
@@ -41,7 +47,8 @@ def load_source(extension: Extension, data_dir: Path) -> Dataset:
         raise
     except Exception as error:
         raise UserError(f"The {extension.title} fails to load: {describe(error)}") from error
-    dataset = loaded if isinstance(loaded, Dataset) else from_arrays(as_arrays(loaded), extension.name)
+    reading = Reading(as_given=as_given or not extension.source)  # a built-in set stays as it was published
+    dataset = loaded if isinstance(loaded, Dataset) else from_arrays(as_arrays(loaded), extension.name, None, reading)
     if (given := "capsules" if dataset.train.is_capsules else "images") != extension.declared("input", "images"):
         raise UserError(
             f'The {extension.title} gives {given}, so its class must say input = "{given}". Images are uint8.'
@@ -82,10 +89,12 @@ def data_hash(settings: Settings, data_dir: Path) -> str:
     if pinned := pinned_hash(settings, data_dir):
         return pinned
     dataset = load_dataset(settings, data_dir)
-    if settings.group and dataset.units is not None:
-        return digest([_hash(dataset), dataset.units.tolist()])
+    is_scaled = dataset.origin.scale not in (None, (0, 1)) and not settings.as_given  # `predict` scales alike
+    content = digest([_hash(dataset), dataset.origin.scale]) if is_scaled else _hash(dataset)
+    if dataset.origin.group and dataset.units is not None:
+        return digest([content, dataset.units.tolist()])
     has_own_scenes = "dataset" in settings.sources and (dataset.canvas or dataset.objects > 1)
-    return digest([_hash(dataset), dataset.canvas, dataset.objects]) if has_own_scenes else _hash(dataset)
+    return digest([content, dataset.canvas, dataset.objects]) if has_own_scenes else content
 
 
 def _plain(settings: Settings) -> Settings:
@@ -93,17 +102,21 @@ def _plain(settings: Settings) -> Settings:
 
 
 @lru_cache(maxsize=4)
-def _load_own(path: Path, side: int | None, group: str | None) -> Dataset:
+def _load_own(path: Path, side: int | None, reading: Reading) -> Dataset:
     if not path.exists():
         raise UserError(f"The data set {path} does not exist.")
     if holds_hugging_face(path):
-        return from_arrays(read_hugging_face(path, side, group), path, side, group)
-    return (load_folder if path.is_dir() or path.suffix.lower() in SUFFIXES else load_npz)(path, side, group)
+        return from_arrays(read_hugging_face(path, side, reading), path, side, reading)
+    if path.is_dir() or path.suffix.lower() in SUFFIXES:
+        return load_folder(path, side, reading)
+    return load_npz(path, side, reading)
 
 
 @lru_cache(maxsize=4)
 def _load_torchvision(reference: str, side: int | None, data_dir: Path) -> Dataset:
-    return from_arrays(as_arrays(torchvision_splits(reference, data_dir), side), reference, side)
+    return from_arrays(
+        as_arrays(torchvision_splits(reference, data_dir), side), reference, side, Reading(as_given=True)
+    )
 
 
 @lru_cache(maxsize=16)

@@ -61,6 +61,8 @@ class Origin(NamedTuple):
     scale: tuple[float, float] | None = None  # the values that became 0 and 255, unless they were those
     copies: int = 0  # test images that are among the others too
     sizes: str = ""  # of the files
+    group: str | None = None  # the column whose values no split parts
+    untrained: int = 0  # images that were taken out of training, as copies of test images
 
 
 @dataclass(frozen=True, eq=False)

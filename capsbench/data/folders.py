@@ -7,34 +7,37 @@ import numpy as np
 import torch
 
 from capsbench.console import counted, say
-from capsbench.data.arrays import from_arrays
+from capsbench.data.arrays import CHANNELS, from_arrays
 from capsbench.data.assembly import Labelled, divide
 from capsbench.data.dataset import Dataset
 from capsbench.data.images import DEFAULT_SIDE, Stack, read_bands
 from capsbench.data.layouts import by_folders
 from capsbench.data.pixel_tables import pixel_table, pixel_tables
-from capsbench.data.roles import TRAIN
+from capsbench.data.roles import BY_DEFAULT, TRAIN, UNGROUP, Reading
 from capsbench.data.tables import by_tables, tables_in
 from capsbench.data.tree import Listing, Tree
 from capsbench.errors import UserError
 from capsbench.limits import require_memory
 
 
-def load_folder(path: Path, side: int | None, group: str | None = None) -> Dataset:
+def load_folder(path: Path, side: int | None, reading: Reading = BY_DEFAULT) -> Dataset:
     """`path` is a folder, or a table in one."""
-    if not path.is_dir() and (arrays := pixel_table(path)):
-        return from_arrays(arrays, path, side, group)
+    if not path.is_dir() and (arrays := pixel_table(path, reading)):
+        return from_arrays(arrays, path, side, reading)
     tree, masks = Tree.read(path if path.is_dir() else path.parent).without_masks()
-    if path.is_dir() and not tree.all_images() and (arrays := pixel_tables(tables_in(tree))):
-        return from_arrays(arrays, path, side, group)
+    if path.is_dir() and not tree.all_images() and (arrays := pixel_tables(tables_in(tree), reading)):
+        return from_arrays(arrays, path, side, reading)
     if masks:
         say(f"Left out {counted(len(masks), 'mask')}, such as {masks[0]}.")
-    listings = by_tables(tree, None if path.is_dir() else path, group) or _by_folders(tree)
+    listings, group = by_tables(tree, None if path.is_dir() else path, reading)
+    listings = listings or _by_folders(tree)
     if group and not all(listing.groups for listing in listings.values()):
-        raise UserError(f"--group {group} needs a table with that column, for all the images of {path}.")
+        raise UserError(
+            f"To keep each {group} on one side, all the images of {path} need a table with that column. {UNGROUP}"
+        )
     if read_bands(listings[TRAIN].files[0][1]) is not None:
-        return from_arrays(_bands(listings, group), path, side, group)
-    return _read(listings, path, side or DEFAULT_SIDE)
+        return from_arrays(_bands(listings, group), path, side, reading._replace(group=group))
+    return _read(listings, path, side or DEFAULT_SIDE, reading._replace(group=group))
 
 
 def _by_folders(tree: Tree) -> dict[str, Listing]:
@@ -50,7 +53,7 @@ def _by_folders(tree: Tree) -> dict[str, Listing]:
 
 
 def _bands(listings: dict[str, Listing], group: str | None) -> dict[str, np.ndarray]:
-    arrays: dict[str, np.ndarray] = {}
+    arrays = {CHANNELS: np.array("last")}
     for role, (_, files, groups) in listings.items():
         first = read_bands(files[0][1])
         require_memory(files[0][1].parent, len(files) * getattr(first, "nbytes", 0), "Use fewer images.")
@@ -63,7 +66,7 @@ def _bands(listings: dict[str, Listing], group: str | None) -> dict[str, np.ndar
     return arrays
 
 
-def _read(listings: dict[str, Listing], path: Path, side: int) -> Dataset:
+def _read(listings: dict[str, Listing], path: Path, side: int, reading: Reading) -> Dataset:
     files = [file for listing in listings.values() for _, file in listing.files]
     stack = Stack(files, (side, side), path)
     contents = dict(zip(files, stack.contents, strict=True))
@@ -71,7 +74,7 @@ def _read(listings: dict[str, Listing], path: Path, side: int) -> Dataset:
         role: Labelled(origin, [label for label, _ in own], [contents[file] for _, file in own], groups)
         for role, (origin, own, groups) in listings.items()
     }
-    division = divide(parts, path)
+    division = divide(parts, path, reading.group, reading.as_given)
     scale = stack.put_on_one_scale(division.members[TRAIN].tolist())
     sizes = [f"{height}x{width}" for height, width in sorted(stack.own_sizes, key=lambda size: (math.prod(size), size))]
     span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"

@@ -15,6 +15,7 @@ from capsbench.data.arrays import CLASS_NAMES, from_arrays
 from capsbench.data.assembly import numbered
 from capsbench.data.hugging_face import hugging_face_arrays, is_hugging_face
 from capsbench.data.images import stack_pictures
+from capsbench.data.roles import BY_DEFAULT, Reading
 from capsbench.errors import UserError
 from capsbench.files import make_writable_folder, replacing
 
@@ -25,10 +26,10 @@ FORMS = (
 SPLITS = {1: ("train",), 2: ("train", "test"), 3: ("train", "val", "test")}
 
 
-def as_arrays(data: Any, side: int | None = None, group: str | None = None) -> dict[str, np.ndarray]:
+def as_arrays(data: Any, side: int | None = None, reading: Reading = BY_DEFAULT) -> dict[str, np.ndarray]:
     """With the names that they would have in an .npz file. Pictures of several sizes are resized to `side`."""
     if is_hugging_face(data):
-        return hugging_face_arrays(data, side, group)
+        return hugging_face_arrays(data, side, reading)
     if isinstance(data, Mapping) and not any(isinstance(value, Dataset) for value in data.values()):
         return {name: _array(value) for name, value in data.items()}
     parts = _parts(data)
@@ -41,11 +42,11 @@ def as_arrays(data: Any, side: int | None = None, group: str | None = None) -> d
     return arrays | ({CLASS_NAMES: np.array(names)} if are_indexed else {})
 
 
-def save_given(data: Any, results_dir: Path, side: int | None = None, group: str | None = None) -> Path:
+def save_given(data: Any, results_dir: Path, side: int | None, reading: Reading) -> Path:
     """As an .npz file beside the runs, from which workers and later commands read it as any other."""
-    arrays = as_arrays(data, side, group)
+    arrays = as_arrays(data, side, reading)
     with quietly(True):  # its notices come when the file is read
-        from_arrays(arrays, "the data", group=group)
+        from_arrays(arrays, "the data", reading=reading)
     content = hashlib.sha256()
     for key, array in sorted(arrays.items()):
         content.update(f"{key}{array.shape}{array.dtype}".encode() + array.tobytes())

@@ -1,6 +1,7 @@
 """Hugging Face data sets: their objects, Parquet files, and the folders of `save_to_disk`."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,7 @@ from capsbench.console import say
 from capsbench.data.arrays import CLASS_NAMES, IMAGE_WORDS
 from capsbench.data.assembly import numbered
 from capsbench.data.images import stack_pictures
-from capsbench.data.roles import SPLIT_NAMES, TRAIN, label_rank, point_out_groups, role_of, words
+from capsbench.data.roles import NO_GROUP, SPLIT_NAMES, Reading, group_rank, label_rank, role_of, words
 from capsbench.errors import UserError, describe, unknown
 
 SAVED = ("dataset_dict.json", "state.json")  # by `save_to_disk`
@@ -27,33 +28,33 @@ def holds_hugging_face(path: Path) -> bool:
     return any((path / name).exists() for name in SAVED) or bool(_parquet_files(path))
 
 
-def read_hugging_face(path: Path, side: int | None, group: str | None) -> dict[str, np.ndarray]:
+def read_hugging_face(path: Path, side: int | None, reading: Reading) -> dict[str, np.ndarray]:
     try:
         import datasets
     except ImportError as error:
         raise UserError(f"Reading {path} needs Hugging Face's library: pip install datasets") from error
-    files: dict[str, list[str]] = {}
-    for file in _parquet_files(path):
-        roles = map(role_of, (file.stem, *file.relative_to(path).parts[:-1]))
-        files.setdefault(SPLIT_NAMES.get(next(filter(None, roles), TRAIN), "unlabelled"), []).append(str(file))
+    files = _by_split(_parquet_files(path), path)
     with TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         try:
             read = {name: datasets.Dataset.from_parquet(own, cache_dir=cache) for name, own in files.items()}
             data = read or datasets.load_from_disk(str(path))
         except Exception as error:
             raise UserError(f"{path} cannot be read: {describe(error.__cause__ or error)}") from error
-        return hugging_face_arrays(data, side, group)
+        return hugging_face_arrays(data, side, reading)
 
 
-def hugging_face_arrays(data: Any, side: int | None, group: str | None) -> dict[str, np.ndarray]:
+def hugging_face_arrays(data: Any, side: int | None, reading: Reading) -> dict[str, np.ndarray]:
     """With the names that they would have in an .npz file."""
     splits = _by_role(data if isinstance(data, dict) and len(data) > 1 else {"train": _first(data)})
     features = splits["train"].features
     if not hasattr(splits["train"], "num_rows"):
         raise UserError("A streamed data set has no fixed content. Load it without streaming.")
-    image, label = _column(features, "image"), _column(features, "label")
-    if group and group not in features:
-        raise unknown("column", group, features)
+    if lacking := [name for name in (reading.group, reading.label) if name not in (None, NO_GROUP, *features)]:
+        raise unknown("column", str(lacking[0]), features)
+    image, label = _column(features, "image"), reading.label or _column(features, "label")
+    groups = [
+        name for name in features if name == reading.group or (not reading.group and group_rank(name) is not None)
+    ]
     arrays = dict[str, np.ndarray]()
     images = {}
     names = getattr(features[label], "names", None)
@@ -66,9 +67,9 @@ def hugging_face_arrays(data: Any, side: int | None, group: str | None) -> dict[
             raise UserError(f"The column {label} gives an image several labels, and each must have one.")
         arrays[f"y_{split}"] = _labels(columns[label], own.features[label], names)
         images[f"x_{split}"] = [_picture(value) for value in columns[image]]
-        arrays |= {f"{group}_{split}": np.array(columns[group], dtype=str)} if group else {}
-        if not group and len(splits) == 1:
-            point_out_groups({name: column for name, column in columns.items() if name not in (image, label)})
+        arrays |= {
+            f"{name}_{split}": np.array(columns[name], dtype=str) for name in {*groups} & {*columns} - {image, label}
+        }
     are_arrays = isinstance(images["x_train"][0], list | np.ndarray)
     stacked = map(np.array, images.values()) if are_arrays else stack_pictures(list(images.values()), side)
     arrays |= zip(images, stacked, strict=True)
@@ -85,6 +86,23 @@ def _parquet_files(path: Path) -> list[Path]:
     return sorted(
         f for f in files if f.suffix == ".parquet" and f.is_file() and f.name[0] != "." and f.stem != "metadata"
     )
+
+
+def _by_split(files: Sequence[Path], root: Path) -> dict[str, list[str]]:
+    """A hub names a split by a folder, or by the start of its files' names, and a configuration by a folder."""
+    splits: dict[str, list[str]] = {}
+    configurations = set()
+    for file in files:
+        folders = file.relative_to(root).parts[:-1]
+        names = [re.sub(r"[-_]?\d{4,}.*", "", file.stem), *reversed(folders)]
+        split = next(filter(role_of, names), next(filter(None, names), ""))
+        splits.setdefault(split, []).append(str(file))
+        configurations.add("/".join(folder for folder in folders if folder != split))
+    if not any(map(role_of, splits)):
+        return {"train": list(map(str, files))} if files else {}
+    if len(configurations) > 1:
+        raise UserError(f"{root} holds several configurations: {', '.join(sorted(configurations))}. Give one's folder.")
+    return splits
 
 
 def _by_role(splits: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +129,8 @@ def _column(features: Mapping[str, Any], what: str) -> str:
     ranked = {name: rank for name, rank in ranks.items() if rank}
     found = typed if len(typed) == 1 else [name for name, rank in ranked.items() if rank == min(ranked.values())]
     if len(found) != 1:
-        raise UserError(f"Which of the columns {', '.join(found or features)} holds the {what}? Call it {what}.")
+        advice = "Give --label-column." if what == "label" else f"Call it {what}."
+        raise UserError(f"Which of the columns {', '.join(found or features)} holds the {what}? {advice}")
     return found[0]
 
 

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from capsbench.console import counted, say
+from capsbench.data.cells import Cells
 from capsbench.data.roles import TEST, TRAIN, UNLABELLED, VALIDATION, role_of
-from capsbench.data.tree import Listing, Tree
+from capsbench.data.tree import Listing, Tree, composed
 from capsbench.errors import UserError
 
 ADVICE = "Name the splits train, val and test, with a folder for each class in them; or list the labels in a CSV file."
@@ -41,15 +42,17 @@ def _splits_first(root: Tree, top: Path) -> dict[str, Listing]:
     trains = [folder for folder in root.branches if role_of(folder.name) == TRAIN and folder.branches]
     classes = {folder.name for folder in trains[0].unwrapped().folders}
     found: dict[str, list[Tree]] = {TRAIN: trains}
-    unused = []
+    unused, annotated = [], {}
     for folder in (folder for folder in root.branches if folder not in trains):
         role = role_of(folder.name)
         inner = [branch.name for branch in folder.unwrapped().branches]
         if role in (VALIDATION, TEST) and (len(inner) > 1 or classes & set(inner)):
             found.setdefault(role, []).append(folder)
+        elif role in (VALIDATION, TEST) and (listing := _annotated(folder, classes, top)):
+            annotated[str(role)] = listing
         else:
             unused.append(folder)
-    if len(found) == 1 and (others := [folder for folder in unused if not role_of(folder.name)]):
+    if len(found) + len(annotated) == 1 and (others := [folder for folder in unused if not role_of(folder.name)]):
         raise _two_ways(root, [trains[0], *others], "classes, or splits")
     for role, folders in found.items():
         if len(folders) > 1:
@@ -58,7 +61,21 @@ def _splits_first(root: Tree, top: Path) -> dict[str, Listing]:
         is_split = role_of(folder.name) in (VALIDATION, TEST, UNLABELLED)
         say(f"{folder.name}/ is not used: {'its images have no class folders' if is_split else 'it names no split'}.")
     splits = {role: found[role][0].unwrapped() for role in (TRAIN, VALIDATION, TEST) if role in found}
-    return {role: Listing(f"{tree.path.relative_to(top)}/", _classes(tree)) for role, tree in splits.items()}
+    listings = annotated | {
+        role: Listing(f"{own.path.relative_to(top)}/", _classes(own)) for role, own in splits.items()
+    }
+    return {role: listings[role] for role in (TRAIN, VALIDATION, TEST) if role in listings}
+
+
+def _annotated(split: Tree, classes: Collection[str], top: Path) -> Listing | None:
+    """A text file in it may name each image beside its class, as Tiny ImageNet's does."""
+    images = {composed(file.name): file for file in split.all_images()}
+    for table in (file for file in split.all_others() if file.suffix.lower() == ".txt"):
+        rows = [row if len(row) > 1 else row[0].split() for row in Cells(table).rows]
+        labels = {images[name]: own[0] for name, *own in rows if name in images and own}
+        if len(labels) == len(images) and {*labels.values()} & {*classes}:
+            return Listing(table.relative_to(top).as_posix(), [(labels[file], file) for file in images.values()])
+    return None
 
 
 def _is_split_itself(folder: Tree) -> bool:

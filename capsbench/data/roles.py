@@ -1,10 +1,8 @@
 """What a folder, a file, an array or a column is for, by its name."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from capsbench.console import say
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 TRAIN, VALIDATION, TEST, UNLABELLED = "training", "validation", "test", "unlabelled"
 _WORDS = {
@@ -15,7 +13,20 @@ _WORDS = {
 }
 SPLIT_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}  # as in an .npz file
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "species", "breed", "diagnosis", "dx", "y")
-GROUP_NAMES = "patient|subject|participant|person|speaker|writer|user|animal|lesion|case|slide|video|session|group"
+GROUP_NAMES = "patient subject participant person speaker writer user animal lesion case slide video session group"
+NO_GROUP = "none"
+UNGROUP = f"If that column names no subjects, give --group {NO_GROUP}."
+
+
+class Reading(NamedTuple):
+    """How a user's data is read."""
+
+    group: str | None = None  # the names of columns
+    label: str | None = None
+    as_given: bool = False  # its splits stand, whatever images or subjects they share
+
+
+BY_DEFAULT = Reading()
 
 
 def words(name: str) -> list[str]:
@@ -30,15 +41,24 @@ def role_of(name: str) -> str | None:
     return None
 
 
-def label_rank(name: str) -> tuple[int, int] | None:
-    """Of a column whose name says that it holds labels: plainer ones come first."""
+def label_rank(name: str, chosen: str | None = None) -> tuple[int, int] | None:
+    """Of a column whose name says that it holds labels: plainer ones come first. The user may have `chosen` one."""
+    if chosen:
+        return (0, 0) if name.casefold() == chosen.casefold() else None
     own = words(name)
     return min(((len(own), LABEL_NAMES.index(word)) for word in own if word in LABEL_NAMES), default=None)
 
 
-def point_out_groups(unused: Mapping[str, Sequence[Any]]) -> None:
-    """A split that is drawn would put such a subject on both sides, which flatters any model."""
-    for name, values in unused.items():
-        is_named = any(re.fullmatch(f"({GROUP_NAMES})(s|id)?", word) for word in words(name))
-        if is_named and 1 < len(set(map(str, values))) < len(values):
-            say(f"Warning: several images share a {name}. To keep each on one side of the splits, give --group {name}.")
+def group_rank(name: str) -> int | None:
+    """Of a column whose name says that it holds subjects: a patient comes before their lesions."""
+    own = {re.sub("(s|id)$", "", word) for word in words(name)}
+    return next((rank for rank, kind in enumerate(GROUP_NAMES.split()) if kind in own), None)
+
+
+def chosen_group(reading: Reading, unused: Mapping[str, Collection[Any]]) -> str | None:
+    """Unless the user says, a column of subjects who have several images. A split that parts them flatters a model."""
+    if reading.group or reading.as_given:
+        return None if reading.group == NO_GROUP else reading.group
+    ranks = {name: rank for name in unused if (rank := group_rank(name)) is not None}
+    repeating = [name for name in ranks if 1 < len(set(map(str, unused[name]))) < len(unused[name])]
+    return min(repeating, key=ranks.__getitem__, default=None)

@@ -27,7 +27,8 @@ def draw_layout(
         return torch.randint(least, most + 1, (len(order), objects), generator=generator)
 
     index = [order] + [_other_class(source.labels, order, generator) for _ in range(objects - 1)]
-    corner = [(source.images.shape[1 + axis] - size[axis]) // 2 + between(-shift, shift) for axis in (0, 1)]
+    reach = [shift if shift < side else 0 for side in size]  # a signal is not moved out of its row
+    corner = [(source.images.shape[1 + n] - size[n]) // 2 + between(-reach[n], reach[n]) for n in (0, 1)]
     jitter = [between(-63, 63), between(200, 1800)]  # grey levels, and thousandths
     return torch.stack([torch.stack(index, dim=1), *corner, between(0, 1) * flip, *jitter], dim=2)
 

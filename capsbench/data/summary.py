@@ -24,6 +24,10 @@ def summary(name: str, splits: Splits) -> list[str]:
         TEST: f"{tests:,}{f' of {splits.test_images:,}' if tests < splits.test_images else ''} from {tested_on}",
         **content,
     }
+    if origin.group:
+        rows["groups"] = f"the {noun} of one {origin.group} stay in one split"
+    if origin.untrained:
+        rows["left out"] = f"{origin.untrained:,} training {noun}, which are copies of test {noun}"
     if origin.copies:
         rows["copies"] = f"{origin.copies:,} of {len(dataset.test.labels):,} test {noun} are copies of training {noun}"
     return [f"Data: {name}", *(f"  {label:11}{text}" for label, text in rows.items())]

@@ -14,10 +14,12 @@ from capsbench.data.roles import (
     LABEL_NAMES,
     TEST,
     TRAIN,
+    UNGROUP,
     UNLABELLED,
     VALIDATION,
+    Reading,
+    chosen_group,
     label_rank,
-    point_out_groups,
     role_of,
     words,
 )
@@ -55,8 +57,8 @@ class Finder:
 
 
 class LabelTable:
-    def __init__(self, path: Path, finder: Finder) -> None:
-        self.path = path
+    def __init__(self, path: Path, finder: Finder, label: str | None) -> None:
+        self.path, self.label = path, label
         self.finder = finder
         self.role = role_of(path.stem) or finder.role(path)
         self.cells = Cells(path)
@@ -95,6 +97,13 @@ class LabelTable:
     def names(self) -> list[str]:
         return self.columns[self.file_column]
 
+    def unused(self) -> dict[str, list[str]]:
+        """The columns that give neither the images nor their labels."""
+        others = [n for n in range(len(self.columns)) if n != self.file_column]
+        ranked = sorted((rank, n) for n in others if (rank := self._rank(n)))
+        labels = self.columns[ranked[0][1]] if ranked else None
+        return {self.header[n]: self.columns[n] for n in others if len(others) > 1 and self.columns[n] != labels}
+
     def rows(self, group: str | None) -> list[Row]:
         """None if it has no labels."""
         named = dict(zip(self.header, self.columns, strict=True))
@@ -107,10 +116,10 @@ class LabelTable:
         labels = [] if is_unlabelled else self._labels([n for n in others if n not in splits])
         if group and labels and group not in named:
             raise unknown("column", group, named)
+        if self.label and labels and not any(map(self._rank, others)):
+            raise unknown("column", self.label, named)
         if group and labels and not all(named[group]):
-            raise UserError(f"{self.path} gives some images no {group}.")
-        if not group and not splits and self.role in (None, TRAIN):
-            point_out_groups({self.header[n]: self.columns[n] for n in others if self.columns[n] != labels})
+            raise UserError(f"{self.path} gives some images no {group}. {UNGROUP}")
         self._check(set(labels))
         entries = []
         for row, (name, label) in enumerate(zip(self.names, labels, strict=False)):
@@ -142,7 +151,7 @@ class LabelTable:
         self.cells.check_spelling(labels)
 
     def _rank(self, column: int) -> tuple[int, int] | None:
-        return label_rank(self.header[column])
+        return label_rank(self.header[column], self.label)
 
     def _labels(self, candidates: list[int]) -> Sequence[str]:
         ranked = sorted((rank, n) for n in candidates if (rank := self._rank(n)))
@@ -154,7 +163,7 @@ class LabelTable:
             return [re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) for text in column]
         if candidates and self.role != TEST:
             names = ", ".join(self.header[n] for n in candidates)
-            raise UserError(f"{self.path} has several columns that may hold the class: {names}. Call it label.")
+            raise UserError(f"{self.path} has several columns that may hold the class: {names}. Give --label-column.")
         return []
 
 
@@ -162,18 +171,24 @@ def tables_in(tree: Tree) -> list[Path]:
     return [file for file in tree.all_others() if file.suffix.lower() in SUFFIXES and _is_near(file, tree)]
 
 
-def by_tables(tree: Tree, only: Path | None, group: str | None) -> dict[str, Listing] | None:
-    """None if no table adds to what the class folders say."""
+def by_tables(tree: Tree, only: Path | None, reading: Reading) -> tuple[dict[str, Listing], str | None]:
+    """The splits, unless no table adds to what the class folders say; and the column of subjects."""
     files = [only] if only else tables_in(tree)
     finder = Finder(tree) if files else None
-    tables = [LabelTable(file, finder) for file in files if finder and (only or role_of(file.stem) != UNLABELLED)]
+    tables = [
+        LabelTable(file, finder, reading.label)
+        for file in files
+        if finder and (only or role_of(file.stem) != UNLABELLED)
+    ]
     tables = [table for table in tables if table.is_of_images and (only or "submission" not in words(table.path.stem))]
     is_flat = not any(folder.branches for folder in tree.unwrapped().branches)
     meant = [file for file in files if only or (is_flat and role_of(file.stem) == TRAIN)]
     if meant and not tables and (only or all(role_of(folder.name) for folder in tree.unwrapped().branches)):
         raise UserError(f"No column of {meant[0]} names the images in {tree.path}.")
+    trained = (table.unused() for table in tables if table.role in (None, TRAIN))
+    group = chosen_group(reading, {name: column for own in trained for name, column in own.items()})
     if not tables or (not only and not group and all(table.restates_folders() for table in tables)):
-        return None
+        return {}, group
     found: dict[Path, tuple[Row, Path]] = {}
     for table in tables:
         if not (rows := table.rows(group)):
@@ -186,14 +201,14 @@ def by_tables(tree: Tree, only: Path | None, group: str | None) -> dict[str, Lis
                     f"In {where}, {row.file.name} is both {' and '.join(f'{r.label} ({r.role})' for r in both)}."
                 )
     if not found and not meant:
-        return None
+        return {}, group
     listings = _listings(tree, found, group)
     if TRAIN not in listings:
         raise UserError(f"{tables[0].path} labels no training images.")
     labelled = {file for listing in listings.values() for _, file in listing.files}
     if unnamed := [file for file in tree.all_images() if file not in labelled]:
         say(f"Left out {counted(len(unnamed), 'image')} with no label, such as {unnamed[0]}.")
-    return listings
+    return listings, group
 
 
 def _listings(tree: Tree, found: dict[Path, tuple[Row, Path]], group: str | None) -> dict[str, Listing]:

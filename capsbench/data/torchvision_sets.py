@@ -2,8 +2,11 @@
 
 import inspect
 from contextlib import suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from capsbench.errors import UserError, describe, unknown
 
@@ -21,6 +24,8 @@ def torchvision_splits(reference: str, data_dir: Path) -> dict[str, Any]:
     takes = {own for base in kind.__mro__ for own in inspect.signature(base.__init__).parameters}
     shared: dict[str, Any] = {"root": str(data_dir)} | ({"download": True} if "download" in takes else {})
     shared |= {"split": variant} if variant else {}
+    if kind is datasets.EMNIST:  # its files hold the images transposed, and torchvision leaves them so
+        shared["transform"] = methodcaller("transpose", Image.Transpose.TRANSPOSE)
     try:
         if "train" in takes:
             return {split: kind(**shared, train=split == "train") for split in ("train", "test")}

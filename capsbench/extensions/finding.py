@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -91,7 +92,7 @@ def find(kind: str, reference: str | Extension) -> Extension:
         return Extension(kind, reference, TORCHVISION_BACKBONE.format(*match.groups()))
     if reference.lower().endswith(".py"):
         path = Path(reference).expanduser().resolve()
-        return Extension(kind, path.stem, _read(kind, path), str(path))
+        return Extension(kind, path.stem, _with_helpers(kind, path), str(path))
     raise unknown(noun(kind), reference, [*builtin(kind), *installed(kind)])
 
 
@@ -135,6 +136,28 @@ def _literals(source: str) -> dict[str, Any]:
                     with suppress(ValueError):
                         literals[name] = ast.literal_eval(value)
     return literals
+
+
+def _with_helpers(kind: str, path: Path) -> str:
+    """Its source. A last line hashes each module that it imports from its folder, so they name its runs too."""
+    sources, waiting = {path: _read(kind, path)}, [path]
+    while waiting:
+        for name in _imported(sources[waiting.pop()]) - {"capsbench", *sys.stdlib_module_names}:
+            for file in {*path.parent.glob(f"{name}.py"), *path.parent.glob(f"{name}/**/*.py")} - sources.keys():
+                sources[file] = _read(kind, file)
+                waiting.append(file)
+    source = sources.pop(path)
+    helpers = {file.relative_to(path.parent).as_posix(): fingerprint(text)[:16] for file, text in sources.items()}
+    return f"{source}\n__helpers__ = {dict(sorted(helpers.items()))}\n" if helpers else source
+
+
+def _imported(source: str) -> set[str]:
+    with suppress(SyntaxError, ValueError):
+        nodes = list(ast.walk(ast.parse(source)))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+        return {name.partition(".")[0] for name in names}
+    return set()
 
 
 def _read(kind: str, path: Path) -> str:

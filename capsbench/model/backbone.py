@@ -78,6 +78,7 @@ def _recipe(settings: Settings, sides: Sequence[int]) -> tuple[Extension, tuple[
     extension = settings.extension("backbone")
     names = ("channels", *load_class(extension, Backbone).takes)
     values = dict(settings) | {"stride": stem_stride(settings, sides), "sides": tuple(sides) or (32, 32)}
+    values |= {"padding": "same"} if 1 in sides else {}  # a signal has one row, which no kernel fits
     return extension, tuple((name, values[name]) for name in names)
 
 

@@ -27,9 +27,15 @@ INSPECTED = {
 }
 
 
-def write_report(report: Report, folder: Path, reproduce: str) -> Path:
+def write_report(report: Report, folder: Path, reproduce: str, own_images: bool = False) -> Path:
     """`reproduce` is the command that trains a run again, less its id. Returns the first page."""
     say(f"Writing {counted(len(report.tables), 'table')}, and drawing the figures.")
+    private = {
+        run.run_id for study in report.studies for arm in study.arms for run in arm.done if run.settings.is_on_own_data
+    }
+    if not own_images and private & report.folders.keys():  # the site is made to be published
+        say("It shows no image of your own data. --own-images adds them.")
+        report = replace(report, folders={run: own for run, own in report.folders.items() if run not in private})
     files = {f"report.{suffix}": render(report) for suffix, render in FORMATS.values()}
     for table in report.tables:
         files[f"tables/{table.name}.tex"] = latex_table(table)

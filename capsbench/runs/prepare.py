@@ -28,7 +28,7 @@ from capsbench.training.loop import task_of
 def prepare(settings: Settings, data_dir: Path) -> Splits:
     """Load the data, and refuse settings that do not suit it."""
     splits = _splits(load_dataset(settings, data_dir), settings)
-    if settings.shift >= min(splits.size):
+    if settings.shift >= max(splits.size):
         raise UserError(f"shift cannot be {settings.shift}: it would move images out of their frame.")
     if splits.dataset.objects > 1 and settings.decoder == "unmasked":
         raise UserError(f"An unmasked decoder cannot draw the overlapping digits of {settings.dataset} apart.")

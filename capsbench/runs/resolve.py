@@ -92,7 +92,7 @@ def resolve_leniently(choices: Choices, bf16: bool = False) -> tuple[Settings, d
     if data.path is None:
         reasons["image_size"] = f"{data.name} has its own size{', which --backbone-size enlarges' * is_pretrained}"
     if data.path is None or data.path.startswith(TORCHVISION):
-        reasons["group"] = f"{data.name} has no columns"
+        reasons |= dict.fromkeys(("group", "label_column", "exact_labels"), f"{data.name} has no columns")
     if "router" in reasons:
         if preset["options"] and not is_pretrained:
             raise UserError(f"The {preset_name} preset is a recipe for routers, and {reasons['router']}.")

@@ -19,7 +19,7 @@ from capsbench.errors import UserError
 from capsbench.kernels.backends import needs_plain_operators
 from capsbench.model.networks import Task, build_network
 from capsbench.probes.routes import watch_routes
-from capsbench.records.folders import DEFAULT_RESULTS_DIR, RunFolder, find_model
+from capsbench.records.folders import RunFolder
 from capsbench.records.schema import Record
 from capsbench.routing.router import Capsules
 from capsbench.runs.exporting import exportable
@@ -75,7 +75,14 @@ class TrainedModel(nn.Module):
         """
         device = next(self.parameters()).device
         given = [files] if isinstance(files, str | Path | Image.Image) else files
-        if isinstance(given, Tensor | np.ndarray) and self._is_one(given.shape):
+        if (
+            isinstance(given, Tensor | np.ndarray)
+            and given.ndim <= 2
+            and self.data.image[:2] == (1, 1)
+            and not self.takes_capsules
+        ):
+            given = given.reshape(-1, 1, given.shape[-1])  # signals
+        elif isinstance(given, Tensor | np.ndarray) and self._is_one(given.shape):
             given = [given]
         if not (given := list(given)):
             raise UserError("There is no image to read.")
@@ -130,10 +137,17 @@ class TrainedModel(nn.Module):
         return drawn if chosen.dim() > 1 else drawn[:, 0]
 
     def _is_one(self, shape: Sequence[int]) -> bool:
-        """And not a batch. Three axes with one or three channels first are one image."""
-        return len(shape) == 2 or (
-            len(shape) == 3 and not self.takes_capsules and bool({shape[0], shape[2]} & {1, 3, self.data.image[0]})
-        )
+        """And not a batch. For a model of grey images, three axes may be either."""
+        colours, *size = self.data.image
+        if len(shape) != 3 or self.takes_capsules:
+            return len(shape) == 2
+        if colours == 1 and tuple(shape[1:]) in (tuple(size), self.data.uncropped):
+            return False
+        if colours == 1 and shape[0] == 3 and shape[2] not in (1, 3):
+            raise UserError(
+                f"An array of {list(shape)} may be three grey images or one in colour. Give a list of images."
+            )
+        return bool({shape[0], shape[2]} & {1, 3, colours})
 
     def _bands(self, given: Sequence[Any], colours: int) -> list[np.ndarray]:
         """[H, W, colours] for each. None for ordinary pictures, which both eyes of a stereo pair may see."""
@@ -172,11 +186,3 @@ class TrainedModel(nn.Module):
 
 def _own_scale(pixels: np.ndarray) -> tuple[float, float]:
     return (0, 1) if pixels.dtype.kind == "f" and pixels.max() <= 1 else (0, 255)
-
-
-def load(run: str | Path, results_dir: str | Path = DEFAULT_RESULTS_DIR, *, trust_source: bool = False) -> TrainedModel:
-    """The model of a run, given by its id or its folder: on the CPU, in float32 and in evaluation mode.
-
-    `"example"` is a small MNIST model that ships with capsbench.
-    """
-    return TrainedModel(*find_model(run, Path(results_dir)), trust_source)

@@ -24,7 +24,7 @@ def check_choice(name: str, value: Any, from_text: bool = False) -> Any:
         raise unknown("setting", name, CHOICES)
     if isinstance(value, Extension):
         return value
-    if isinstance(value, str) and name not in (*EXTENSIBLE, "group", "start_from"):
+    if isinstance(value, str) and name not in (*EXTENSIBLE, "group", "label_column", "start_from"):
         value = value.strip().lower()
     try:
         return _adapter(name).validate_python(value, strict=not from_text)

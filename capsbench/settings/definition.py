@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from capsbench.extensions.finding import TIMM, Extension
+from capsbench.extensions.finding import TIMM, TORCHVISION, Extension, builtin
 from capsbench.extensions.fingerprint import fingerprint
 
 # Raise this when a change to the code changes what the same settings compute.
 PROTOCOL_VERSION = 1
 TUNING_SEED = 1_000_003  # kept for tuning; no table of test accuracy shows it
 # Left out of a run's id: these only name things, and `data_hash` covers the data that they choose.
-LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "group", "start_from"}
+LABELS = {"preset", "dataset", "data_path", "router_path", "paths", "start_from"}
+LABELS |= {"group", "label_column", "exact_labels", "as_given"}
 EXTENSIBLE = ("router", "dataset", "model", "backbone", "loss", "optimiser")  # each names an extension of its kind
 POSE_DIM, DECODER_WIDTHS = 16, (512, 1024)  # of a class's capsule, and of the decoder's hidden layers
 WARM_UP = 0.05  # of the steps, under the cosine schedule
@@ -100,7 +101,11 @@ class Settings(BaseModel):
     standardise: Literal["none", "dataset", "image"] = Field("none", description="Of the encoder's input.")
     validation: bool = Field(True, description="Hold out a fixed tenth of the training set.")
     balance: bool = Field(False, description="Draw each class equally often in training.")
-    group: str | None = Field(None, description="A column, such as a patient's id, whose values no split may part.")
+    group: str | None = Field(
+        None, description="A column whose values no split may part, or none. By default, one such as patient_id."
+    )
+    label_column: str | None = Field(None, description="The column that holds the classes, where several could.")
+    exact_labels: bool = Field(False, description="Labels such as a and A are two classes, and no slip.")
     folds: int | None = Field(None, ge=2, le=100, description="Cross-validate. Each seed tests on another fold.")
     redraw: bool = Field(False, description="Each seed draws its own world of generated data, as parts has.")
     test_limit: Count | None = Field(None, description="Score only this many test images, a fixed choice.")
@@ -117,6 +122,7 @@ class Settings(BaseModel):
     backbone_sha256: str = ""  # of a pretrained backbone's weights
     start_sha256: str = ""  # of those of the run that it starts from
     data_path: str | None = None
+    as_given: bool = False  # for a run of format 3 or before: its splits may share images and subjects
     protocol_version: int = 1  # of the code that computes the run
 
     @property
@@ -134,6 +140,13 @@ class Settings(BaseModel):
     @property
     def is_pretrained(self) -> bool:
         return self.backbone.startswith(TIMM)
+
+    @property
+    def is_on_own_data(self) -> bool:
+        """Such images may be private."""
+        if self.data_path:
+            return not self.data_path.startswith(TORCHVISION)
+        return "dataset" in self.paths or self.dataset not in builtin("dataset")
 
     @property
     def is_frozen(self) -> bool:

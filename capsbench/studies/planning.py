@@ -122,7 +122,8 @@ def attach_data(plan: Plan, data_dir: Path, results_dir: Path, fetch: bool) -> s
     unavailable = set()
 
     def attached(settings: Settings) -> Settings:
-        key = settings.extension("dataset"), settings.data_path, settings.image_size, settings.group, settings.scenes
+        reading = settings.image_size, settings.group, settings.label_column, settings.as_given, settings.scenes
+        key = settings.extension("dataset"), settings.data_path, reading
         if key not in hashes:
             if obstacle := _obstacle(settings, data_dir, fetch):
                 say(obstacle)

@@ -1,21 +1,24 @@
 """A record as MLflow's params, tags and metrics, and back."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from capsbench.records.archive import by_name
 from capsbench.records.plans import Plan
 from capsbench.records.schema import ProbeResult, Record, parse
 from capsbench.settings.definition import EXTENSIBLE, digest
 from capsbench.settings.presets import departures, option_departures
 from capsbench.settings.wording import qualified
 
-RUN_ID, STARTED, DIGEST = "capsbench.run_id", "capsbench.started", "capsbench.digest"
+RUN_ID, STARTED, DIGEST, FOLDER = "capsbench.run_id", "capsbench.started", "capsbench.digest", "capsbench.folder"
 RECORD, PROBES, PLAN = "capsbench.record", "capsbench.probes", "capsbench.plan"
 TAG_LENGTH = 5000  # the least that any MLflow store allows
 NAME_LENGTH = 250
 SEED, TUNING = "seed", "tuning"
-LAYOUT = 2  # of what is logged. A run that was mirrored in an earlier one is brought up to date.
+LAYOUT = 3  # of what is logged. A run that was mirrored in an earlier one is brought up to date.
 
 
 def params(record: Record) -> dict[str, str]:
@@ -23,12 +26,15 @@ def params(record: Record) -> dict[str, str]:
         exclude={"options", "router_source", "router_fingerprint", "router_path", "data_path", "sources", "paths"}
     )
     labels = {kind: record.settings.extension(kind).label for kind in EXTENSIBLE if kind != "dataset"}
+    labels |= {"start_from": Path(start).name} if (start := record.settings.start_from) else {}
     values = record.router_options | settings | labels | {"router": record.settings.method}
     return {name: str(v).removesuffix(".0") if isinstance(v, float) else str(v) for name, v in values.items()}
 
 
 def study_tag(study: str) -> str:
-    return f"study.{_plain(study).replace('/', '-')}"
+    """A name that loses characters gains a hash, or `lr<0.01` and `lr>0.01` would be one."""
+    plain = _plain(study).replace("/", "-")
+    return f"study.{plain}" if plain == study else f"study.{plain}-{digest(study)[:6]}"
 
 
 def study_tags(record: Record) -> dict[str, str]:
@@ -37,7 +43,7 @@ def study_tags(record: Record) -> dict[str, str]:
     return dict(zip(["study"], record.studies, strict=False)) | {study_tag(study): role for study in record.studies}
 
 
-def tags(record: Record) -> dict[str, str]:
+def tags(record: Record, without_paths: bool = False) -> dict[str, str]:
     values = {"status": record.status, "error": record.error, "weights_sha256": record.weights_sha256}
     values |= study_tags(record) | {"warnings": " ".join(record.warnings.values())}
     if record.environment:
@@ -46,7 +52,8 @@ def tags(record: Record) -> dict[str, str]:
             f"code.{name}": value for name, value in record.environment.code.items()
         }
     if record.status != "running":  # all that the tables need, so that a report takes no download for each run
-        values |= _in_parts(RECORD, record.model_dump_json(exclude={"history", "loss_curve"}))
+        text = record.model_dump_json(exclude={"history", "loss_curve"})
+        values |= _in_parts(RECORD, json.dumps(json.loads(text, object_hook=by_name)) if without_paths else text)
         values |= _in_parts(PROBES, _probe_lines(record)) if record.probes else {}
     return {name: value[:TAG_LENGTH] for name, value in values.items() if value}
 
@@ -57,9 +64,10 @@ def record_in(tags: Mapping[str, str], origin: str) -> Record:
     return record
 
 
-def plan_tags(plan: Plan) -> dict[str, str]:
+def plan_tags(plan: Plan, without_paths: bool = False) -> dict[str, str]:
     """For the experiment, so that a report from MLflow has the same studies as one from the folder."""
-    return _in_parts(f"{PLAN}-{digest(text := plan.as_json(as_declared=True))[:12]}", text)
+    name = f"{PLAN}-{digest(text := plan.as_json(as_declared=True))[:12]}"
+    return _in_parts(name, json.dumps(json.loads(text, object_hook=by_name)) if without_paths else text)
 
 
 def plans_in(tags: Mapping[str, str], origin: str) -> list[Plan]:
@@ -103,7 +111,7 @@ def metrics(record: Record) -> Iterator[tuple[str, float, int]]:
 
 
 def _probe_metrics(result: ProbeResult) -> Iterator[tuple[str, float, int]]:
-    """Curves whose step is the strength. A step is a whole number, so a fraction is given in thousandths."""
+    """Curves whose step is the strength, in thousandths if that is a fraction; and to sort by, each accuracy alone."""
     scale = 1 if all(float(point.strength).is_integer() for point in result.points) else 1000
     chart = f"probe/{result.probe} on {result.images} images"
     unit = result.unit or "strength"
@@ -115,6 +123,8 @@ def _probe_metrics(result: ProbeResult) -> Iterator[tuple[str, float, int]]:
             elif value is not None:
                 key = _plain(f"{chart}/{name} by {unit}{' in thousandths' if scale > 1 else ''}")
                 yield key, value, round(scale * point.strength)
+                if name == "accuracy":
+                    yield _plain(f"{chart}/accuracy at {unit} {point.strength:g}"), value, 0
 
 
 def _plain(name: str) -> str:

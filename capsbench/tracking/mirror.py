@@ -1,6 +1,7 @@
 """Bringing MLflow up to date with records, as often as one likes and without duplicates."""
 
-import json
+import getpass
+import platform
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,9 @@ from capsbench.errors import UserError, describe
 from capsbench.records.folders import RunFolder
 from capsbench.records.plans import Plan
 from capsbench.records.schema import Record
+from capsbench.settings.definition import digest
 from capsbench.tracking import content
+from capsbench.tracking.artifacts import dataset_inputs, log_files
 from capsbench.tracking.store import (
     artifact_uri,
     connect,
@@ -93,7 +96,7 @@ class Mirror:
         """Returns how many runs were out of date."""
         try:
             with self._store() as (client, experiment):
-                tags = [run.data.tags for run in search_all(client, experiment)]
+                tags = [run.data.tags for run in search_all(client, experiment, with_deleted=True)]
             known, stale = {own.get(content.DIGEST): own for own in tags}, []
             for folder, record in runs.items():
                 own = known.get(content.record_digest(record, folder.picture.exists(), _is_stopped(folder, record)))
@@ -147,7 +150,7 @@ class Mirror:
         with FileLock(home / "mlflow.lock", timeout=lock_seconds):
             if self._opened is None:
                 client = connect(uri) if uri else open_local(self.results_dir)
-                tags = {name: text for plan in self.plans for name, text in content.plan_tags(plan).items()}
+                tags = {name: text for plan in self.plans for name, text in content.plan_tags(plan, bool(uri)).items()}
                 tags |= dict(view.tag for view in saved_views(self.plans))
                 self._opened = client, find_experiment(client, None if uri else artifact_uri(self.results_dir), tags)
             yield self._opened
@@ -158,53 +161,53 @@ def _is_stopped(folder: RunFolder, record: Record) -> bool:
 
 
 def _update(client: "MlflowClient", experiment: str, folder: RunFolder, record: Record, is_stopped: bool) -> None:
-    from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+    from mlflow.entities import Metric, Param, RunTag
 
-    run = _run_for(client, experiment, record)
+    run = _run_for(client, experiment, folder, record)
     if run is None:
         return
     now, points = int(time.time() * 1000), list(content.metrics(record))
     logged = {
-        (name, metric.step)
+        (name, metric.step): repr(metric.value)  # the latest, since a probe may be measured again
         for name in {name for name, _, _ in points} & run.data.metrics.keys()
-        for metric in client.get_metric_history(run.info.run_id, name)
+        for metric in sorted(client.get_metric_history(run.info.run_id, name), key=lambda own: own.timestamp)
     }
     client.log_batch(
         run.info.run_id,
-        metrics=[Metric(name, value, now, step) for name, value, step in points if (name, step) not in logged],
+        metrics=[
+            Metric(name, own, now, step) for name, own, step in points if logged.get((name, step)) != repr(float(own))
+        ],
         params=[Param(name, value) for name, value in content.params(record).items() if name not in run.data.params],
-        tags=[RunTag(name, value) for name, value in content.tags(record).items()],
+        tags=[RunTag(name, value) for name, value in content.tags(record, bool(server_uri())).items()],
     )
-    if not (run.inputs and run.inputs.dataset_inputs):
-        name, content_hash = record.settings.dataset, record.settings.data_hash
-        source = json.dumps({"tags": {"capsbench.data_hash": content_hash}})
-        profile = json.dumps({"classes": len(record.data.classes) if record.data else None})
-        dataset = Dataset(name, content_hash[:8], "code", source, profile=profile)
-        client.log_inputs(run.info.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "train")])])
+    if not (run.inputs and run.inputs.dataset_inputs) and (inputs := dataset_inputs(record)):
+        client.log_inputs(run.info.run_id, inputs)
     if record.status == "running":
         client.update_run(run.info.run_id, "KILLED" if is_stopped else "RUNNING")
     else:
-        for file in (folder.record, folder.picture):
-            if file.exists():
-                client.log_artifact(run.info.run_id, str(file))
+        log_files(client, run, folder, record)
         end = int(record.finished.timestamp() * 1000) if record.finished else now
         client.set_terminated(run.info.run_id, "FINISHED" if record.status == "done" else "FAILED", end)
-    digest = content.record_digest(record, folder.picture.exists(), is_stopped)
-    client.set_tag(run.info.run_id, content.DIGEST, digest)  # last of all
+    state = content.record_digest(record, folder.picture.exists(), is_stopped)
+    client.set_tag(run.info.run_id, content.DIGEST, state)  # last of all
 
 
-def _run_for(client: "MlflowClient", experiment: str, record: Record) -> "Run | None":
-    """The run's one mirror. That of an earlier training goes to MLflow's bin, once this one is whole."""
-    started, kept = record.started.isoformat(), None
-    runs = list(search_all(client, experiment, f"tags.`{content.RUN_ID}` = '{record.run_id}'"))
-    if any(run.info.status == "FINISHED" and run.data.tags[content.STARTED] > started for run in runs):
+def _run_for(client: "MlflowClient", experiment: str, folder: RunFolder, record: Record) -> "Run | None":
+    """The run's one mirror. That of this folder's earlier training goes to MLflow's bin, once this one is whole."""
+    started = record.started.isoformat()
+    home = digest([platform.node(), getpass.getuser(), str(folder.path.parent.resolve())])[:12]
+    runs = list(search_all(client, experiment, f"tags.`{content.RUN_ID}` = '{record.run_id}'", with_deleted=True))
+    standing = [run for run in runs if run.info.lifecycle_stage == "active"]
+    own = [run for run in standing if not server_uri() or run.data.tags.get(content.FOLDER) == home]
+    if any(run.info.status == "FINISHED" and run.data.tags[content.STARTED] > started for run in own):
         return None  # a later, finished one stands
-    for run in runs:
-        if kept is None and run.data.tags[content.STARTED] == started:
-            kept = run
-        elif record.is_final or run.info.status != "FINISHED":
+    kept = next((run for run in standing if run.data.tags[content.STARTED] == started), None)
+    if kept is None and any(run.data.tags[content.STARTED] == started for run in runs):
+        return None  # it was deleted
+    for run in own:
+        if run is not kept and (record.is_final or run.info.status != "FINISHED"):
             client.delete_run(run.info.run_id)
-    identity = {content.RUN_ID: record.run_id, content.STARTED: started}
+    identity = {content.RUN_ID: record.run_id, content.STARTED: started, content.FOLDER: home}
     return kept or client.create_run(
         experiment, int(record.started.timestamp() * 1000), identity, content.run_name(record)
     )

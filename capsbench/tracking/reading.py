@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from capsbench.errors import UserError, describe, without_secrets
 from capsbench.records.results import Results
 from capsbench.tracking import content
-from capsbench.tracking.store import EXPERIMENT, connect, search_all
+from capsbench.tracking.store import chosen_experiment, connect, search_all
 
 
 def read_mlflow(uri: str) -> Results:
@@ -18,7 +18,7 @@ def read_mlflow(uri: str) -> Results:
         )
     try:
         client = connect(uri)
-        experiment = client.get_experiment_by_name(EXPERIMENT)
+        experiment = chosen_experiment(client)
         runs = list(search_all(client, experiment.experiment_id)) if experiment else []
     except Exception as error:
         raise UserError(f"MLflow could not be read. {describe(error)}") from error

@@ -3,9 +3,11 @@
 import os
 import shutil
 import sqlite3
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -17,9 +19,9 @@ from capsbench.files import set_aside
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Run
+    from mlflow.entities import Experiment, Run
 
-EXPERIMENT = "capsbench"
+EXPERIMENT, IS_DEFAULT = "capsbench", "capsbench.default"  # the tag finds it again once it is renamed
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -32,6 +34,10 @@ ENVIRONMENT = {
 
 
 def server_uri() -> str | None:
+    """`mlflow.set_experiment` names an experiment by its id, which holds only in the store that MLflow then had."""
+    if os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        import_mlflow()
+        return str(sys.modules["mlflow"].get_tracking_uri())
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
@@ -74,23 +80,38 @@ def artifact_uri(results_dir: Path) -> str:
     return (results_dir.resolve() / "mlflow-artifacts").as_uri()
 
 
+def chosen_experiment(client: "MlflowClient") -> "Experiment | None":
+    """As MLflow's own variables choose it, or else ours."""
+    if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        return client.get_experiment(number)
+    if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        return client.get_experiment_by_name(name)
+    renamed = partial(client.search_experiments, filter_string=f"tags.`{IS_DEFAULT}` = 'true'")
+    return client.get_experiment_by_name(EXPERIMENT) or next(iter(renamed()), None)
+
+
 def find_experiment(client: "MlflowClient", artifacts: str | None, tags: Mapping[str, str]) -> str:
     """It gets those of `tags` that it lacks."""
-    if (experiment := client.get_experiment_by_name(EXPERIMENT)) is None:
+    if (experiment := chosen_experiment(client)) is None:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
         kind = {"mlflow.experimentKind": "custom_model_development"}
-        experiment = client.get_experiment(client.create_experiment(EXPERIMENT, artifacts, kind))
+        experiment = client.get_experiment(client.create_experiment(name, artifacts, kind))
     if experiment.lifecycle_stage == "deleted":  # it would block its name
         client.restore_experiment(experiment.experiment_id)
-    for name, text in tags.items():
+    for name, text in {**tags, **({IS_DEFAULT: "true"} if experiment.name == EXPERIMENT else {})}.items():
         if name not in experiment.tags:
             client.set_experiment_tag(experiment.experiment_id, name, text)
     return experiment.experiment_id
 
 
-def search_all(client: "MlflowClient", experiment_id: str, where: str = "") -> Iterator["Run"]:
-    token = None
+def search_all(
+    client: "MlflowClient", experiment_id: str, where: str = "", with_deleted: bool = False
+) -> Iterator["Run"]:
+    from mlflow.entities import ViewType
+
+    token, shown = None, ViewType.ALL if with_deleted else ViewType.ACTIVE_ONLY
     while True:
-        page = client.search_runs([experiment_id], where, page_token=token)
+        page = client.search_runs([experiment_id], where, shown, page_token=token)
         yield from page
         if not (token := page.token):
             return
@@ -110,8 +131,8 @@ def _is_whole(database: Path) -> bool:
 def _follow_move(database: Path, artifacts: str) -> None:
     """MLflow stores absolute artifact paths, and has no call to change them."""
     with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
-        stale = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
-        for experiment_id, old in connection.execute(stale, (EXPERIMENT, artifacts)).fetchall():
+        stale = "SELECT experiment_id, artifact_location AS place FROM experiments WHERE place LIKE ? AND place != ?"
+        for experiment_id, old in connection.execute(stale, ("file:%/mlflow-artifacts", artifacts)).fetchall():
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
                 connection.execute(update, (old, artifacts, experiment_id))

@@ -32,7 +32,11 @@ def runs_link(address: str, experiment_id: str, view: SavedView = ALL_RUNS) -> s
 def own_link(port: int, experiment_id: str, view: SavedView) -> str:
     """For the server that `serving` starts."""
     address = f"http://{HOST}:{port}"
-    return f"{address}/{APP}#{view.key}" if _has_app() else runs_link(address, experiment_id, view)
+    return (
+        f"{address}/{APP}?experiment_id={experiment_id}#{view.key}"
+        if _has_app()
+        else runs_link(address, experiment_id, view)
+    )
 
 
 def require_free(port: int) -> None:

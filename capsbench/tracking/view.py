@@ -9,7 +9,7 @@ from capsbench.settings.definition import CHOICES, digest
 from capsbench.tracking.content import SEED, study_tag
 
 ACCURACY = "metrics.`test_accuracy`"
-MOST_VARIED = 5
+MOST_VARIED, IN_SIGHT = 5, 3  # settings; a laptop shows so many before the accuracy
 _OTHERS = {"metrics.`train_images_per_second`": 190, "tags.`device`": 85}
 
 
@@ -57,12 +57,12 @@ def _of_study(plan: Plan) -> SavedView:
     names = dict.fromkeys(["router", "dataset", *(name for row in rows for name in row)])
     given = {name for row in plan.rows for name in row.settings.options} | CHOICES.keys() - {"model", "seed", "lr"}
     varied = [name for name in names if name in given and len({repr(row.get(name)) for row in rows}) > 1]
-    columns = (
-        {f"params.`{name}`": 120 for name in varied[:MOST_VARIED]} | {ACCURACY: 130, "params.`seed`": 70} | _OTHERS
+    first, later = (
+        {f"params.`{name}`": 120 for name in own} for own in (varied[:IN_SIGHT], varied[IN_SIGHT:MOST_VARIED])
     )
-    search = {
-        "searchFilter": f"tags.`{study_tag(str(plan.name))}` = '{SEED}'",
-        "orderByKey": ACCURACY,
-        "orderByAsc": False,
-    }
-    return SavedView(f"capsbench-{digest([plan.name, list(columns)])[:8]}", str(plan.name), columns, search, 190)
+    columns = first | {ACCURACY: 130} | later | {"params.`seed`": 70} | _OTHERS
+    tag = study_tag(str(plan.name))
+    search = {"searchFilter": f"tags.`{tag}` = '{SEED}'", "orderByKey": ACCURACY, "orderByAsc": False}
+    return SavedView(
+        f"capsbench-{digest([tag.removeprefix('study.'), list(columns)])[:8]}", str(plan.name), columns, search, 190
+    )

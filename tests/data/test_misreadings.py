@@ -124,12 +124,12 @@ def test_fault_24_a_layout_that_reads_two_ways_is_refused_by_name(folders):
     assert any(f"{folder.partition('/')[0]}/" in str(caught.value) for folder in folders.split())
 
 
-def test_fault_25_copies_are_counted_in_the_run_the_record_and_the_report(cli):
+def test_fault_25_copies_of_test_images_are_not_trained_on(cli):
     write_classes("set/train", 20), write_classes("set/test", 22)
     for number in range(6):
         Image.open(f"set/train/a/{number}.png").save(f"set/test/a/again {number}.bmp")
-    assert "6 of 50 test images are copies" in cli("run", *tiny(dataset="set"), "--no-mlflow").err
-    assert records()[0].data.test_copies == 6 and "6 test images trained on" in " ".join(cli("report").out.split())
+    assert "6 training images, which are copies" in cli("run", *tiny(dataset="set"), "--no-mlflow").err
+    assert records()[0].data.test_copies == 0 and records()[0].data.train_images == 31
 
 
 def test_fault_25_a_drawn_split_keeps_copies_on_one_side():

@@ -57,8 +57,8 @@ def test_clutter_and_a_macs_accents_change_nothing():
 
 
 def test_train_and_test_folders_are_kept_and_grey_stays_grey():
-    for part, count in (("Train", 4), ("test", 2)):
-        write_class(f"set/{part}/a", "white", count), write_class(f"set/{part}/b", "black", count)
+    for part, count, light, dark in (("Train", 4, "white", "black"), ("test", 2, "silver", "gray")):
+        write_class(f"set/{part}/a", light, count), write_class(f"set/{part}/b", dark, count)
     dataset = load_folder(Path("set"), None)
     assert dataset.train.images.shape == (8, 32, 32, 1) and dataset.test.labels.tolist() == [0, 0, 1, 1]
 
@@ -127,7 +127,7 @@ class Payload:
         ({"x": IMAGES, "y": LABELS[:3]}, "20 images for 3 labels"),
         ({"x": IMAGES, "images": IMAGES, "y": LABELS}, "several ways"),
         ({"x": IMAGES * np.nan, "y": LABELS}, "finite numbers"),
-        ({"x": IMAGES.reshape(20, -1), "y": LABELS}, "N x H x W"),
+        ({"x": np.zeros((20, 784)), "y": LABELS}, "N x H x W"),
         ({"x_train": IMAGES, "y_train": LABELS, "x_test": IMAGES, "y_test": 2 * LABELS}, "class 2 .* missing from"),
     ],
 )

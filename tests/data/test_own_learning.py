@@ -125,18 +125,18 @@ def subjects(dataset):
     return [set(split.images[:, 0, 0, 0].tolist()) for split in (dataset.train, dataset.validation, dataset.test)]
 
 
-def test_fault_33_a_group_stays_on_one_side_and_an_unused_one_is_pointed_out(cli, patients):
-    assert "--group patient_id" in " ".join(cli("data", "set").err.split())
-    sides = subjects(load_folder(Path("set"), 20, "patient_id"))
+def test_fault_33_a_group_stays_on_one_side_by_default(cli, patients):
+    assert "one patient_id stay in one split" in cli("data", "set").out
+    sides = subjects(load_folder(Path("set"), 20))
     assert list(map(len, sides)) == [29, 3, 8] and len(set.union(*sides)) == 40
     how = {"dataset": "set", "image_size": 20, "model": "cnn", "max_steps": 150, "shift": 0, "test_limit": None}
-    assert train(**how).metrics.test_accuracy > 0.95 and train(**how, group="patient_id").metrics.test_accuracy < 0.8
+    assert train(**how, group="none").metrics.test_accuracy > 0.95 and train(**how).metrics.test_accuracy < 0.8
     assert "patient_id" in cli("run", *tiny(dataset="set", group="patient"), code=1).err
     assert "has no columns" in cli("run", *tiny(group="patient"), code=1).err
 
 
 def test_folds_test_each_image_once_and_keep_groups_whole(patients):
-    whole = load_folder(Path("set"), 20, "patient_id")
+    whole = load_folder(Path("set"), 20)
     for first in (0, 4):
         folds = [subjects(fold_of(whole, 4, seed)) for seed in range(first, first + 4)]
         assert sorted(patient for *_, test in folds for patient in test) == list(range(40))

@@ -148,9 +148,10 @@ def test_fault_40_the_label_column_decides_and_a_table_that_cannot_serve_is_name
 
 
 @pytest.mark.parametrize("twin", ["CAT", "cat."])
-def test_fault_41_near_twins_are_named(capsys, twin):
+def test_fault_41_near_twins_are_refused_by_name(cli, twin):
     read("id,label", "{},{}", rows=[*relabelled("cat", "dog")[:-1], ("009", twin)])
-    assert repr(twin) in (err := capsys.readouterr().err) and "'cat'" in err and "two classes" in err
+    assert repr(twin) in (err := cli("data", "set", code=1).err) and "'cat'" in err
+    assert "classes    3," in cli("data", "set", "--exact-labels", "true").out
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_the_methods_state_every_setting_the_versions_and_the_hardware(cli):
     text = " ".join(cli("report", "--section", "methods").out.split())
     unstated = {name for name in CHOICES if f"{name}=" not in text}
     assert (
-        unstated - {"backbone_size", "backbone_lr", "scenes", "start_from"}
+        unstated - {"backbone_size", "backbone_lr", "scenes", "start_from", "label_column", "exact_labels"}
         == {"router", "dataset", "preset", "seed", "image_size", "epochs", "group", "folds"}
         and "iterations=3" in text
     )
@@ -119,4 +119,6 @@ def test_the_report_compiles_and_so_does_each_part_in_two_columns(folder):
     for source in ("published.tex", folder / "report.tex", "paper.tex"):
         done = subprocess.run(["pdflatex", "-halt-on-error", source], capture_output=True, text=True, errors="replace")
         assert done.returncode == 0, done.stdout[-2000:]
-    assert "Overfull \\hbox" not in done.stdout and Path("paper.aux").read_text().count("newlabel") == len(parts) - 1
+    labels = re.findall(r"newlabel\{\w+:(.+?)\}", Path("paper.aux").read_text())  # a long table has several
+    assert "Overfull \\hbox" not in done.stdout and len(set(labels)) == len(labels)
+    assert {part.stem for part in parts[1:]} <= set(labels)

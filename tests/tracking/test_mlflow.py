@@ -7,9 +7,12 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
+import capsbench
 from capsbench.records.folders import RunFolder
 from capsbench.records.plans import save_plan
 from capsbench.records.schema import ProbeResult
@@ -61,7 +64,7 @@ def test_a_run_is_mirrored_once_also_when_forced_or_moved(cli):
     assert "1 needed" in cli("sync", "--results-dir", moved).err
     client, runs = mirrored(local_uri(moved))
     artifacts = sorted([file.path for file in client.list_artifacts(run.info.run_id)] for run in runs)
-    assert artifacts == [["reconstructions.png", "record.json"], ["record.json"]]
+    assert artifacts == [["model", "reconstructions.png", "record.json"], ["record.json"]]
     assert not RUNS.exists() and not Path("mlruns").exists()
 
 
@@ -233,11 +236,74 @@ def test_a_probe_is_a_curve_that_names_its_strength_and_its_images():
     about = {"probe": "pgd", "unit": "epsilon", "images": 1000, "weights_sha256": "", "environment": record.environment}
     record.probes = [ProbeResult(**about, points=points)]
     name = "probe/pgd on 1000 images/accuracy by epsilon in thousandths"
-    assert [found for found in content.metrics(record) if "probe" in found[0]] == [
+    assert [found for found in content.metrics(record) if found[0] == name] == [
         (name, 1, 0),
         (name, 0.97, 30),
         (name, 0.9, 100),
     ]
+
+
+def test_each_strength_is_a_metric_to_sort_by_and_a_new_measurement_replaces_it(cli):
+    record = fake_record()
+    store([record])
+    about = {"probe": "pgd", "unit": "epsilon", "images": 9, "weights_sha256": "", "environment": record.environment}
+    for accuracy in (0.195, 0.125):
+        record.probes = [ProbeResult(**about, points=[{"strength": 0.1, "measures": {"accuracy": accuracy}}])]
+        Mirror(RUNS).follow(RunFolder(RUNS / record.run_id), record)
+        assert mirrored()[1][0].data.metrics["probe/pgd on 9 images/accuracy at epsilon 0.1"] == accuracy
+
+
+def test_a_run_holds_its_model_without_a_second_copy_and_describes_its_data(monkeypatch):
+    import mlflow
+
+    trained = train(mlflow=True)
+    (run,) = mirrored()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", local_uri(RUNS))
+    own, images = capsbench.load(trained.run_id), torch.rand(3, *trained.data.image)
+    served = mlflow.pyfunc.load_model(f"runs:/{run.info.run_id}/model")
+    torch.testing.assert_close(torch.tensor(served.predict(images.numpy())), own(images).presence)
+    assert RunFolder(RUNS / trained.run_id).weights.stat().st_nlink == 2
+    sources = [mlflow.data.get_source(own).to_dict() for own in run.inputs.dataset_inputs]
+    assert sorted(source["tags"]["split"] for source in sources) == ["its test set", "its training set"]
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    assert capsbench.load(run.info.run_id).record.run_id == trained.run_id
+
+
+def test_mlflows_conventions_choose_the_experiment_and_a_deleted_run_stays_deleted(cli, monkeypatch):
+    store([fake_record(), fake_record(seed=1)])
+    cli("sync")
+    client, (first, _) = mirrored()
+    client.delete_run(first.info.run_id), client.rename_experiment(first.info.experiment_id, "renamed")
+    assert "0 needed" in cli("sync").err and client.get_experiment_by_name("capsbench") is None
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "thesis")
+    cli("sync")
+    assert len(client.search_runs([client.get_experiment_by_name("thesis").experiment_id])) == 2
+    assert len(client.search_runs([first.info.experiment_id])) == 1
+    assert content.study_tag("lr<0.01") != content.study_tag("lr>0.01")
+
+
+@pytest.mark.slow
+def test_two_folders_share_a_server_which_gets_their_models_and_none_of_their_data(cli, monkeypatch):
+    import mlflow
+
+    port, x = free_port(), torch.rand(40, 24, 24).numpy()
+    np.savez("private.npz", x=x, y=np.arange(40) % 2)
+    Path("server").mkdir(), open_local(Path("server"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(Path("server"), None, port, lambda: None):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
+        client = connect(uri)
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", thesis := client.create_experiment("thesis"))
+        for folder, force in (("mine", False), ("yours", False), ("mine", True)):
+            train(dataset=str(Path("private.npz").resolve()), results_dir=folder, force=force, mlflow=False)
+            cli("sync", "--results-dir", folder)
+        runs = client.search_runs([thesis])
+        assert len({run.data.tags[content.FOLDER] for run in runs}) == len(runs) == 2
+        mlflow.register_model(f"runs:/{runs[0].info.run_id}/model", "shapes")
+        assert mlflow.pyfunc.load_model("models:/shapes/1").predict(x[:3, None]).shape == (3, 2)
+    sent = [*Path("server").rglob("record.json"), Path("server/mlflow.db")]
+    assert len(sent) == 7 and not list(Path("server").rglob("*.png"))
+    assert not any(str(Path("private.npz").resolve()).encode() in file.read_bytes() for file in sent)
 
 
 @pytest.mark.slow
@@ -247,6 +313,7 @@ def test_the_ui_links_open_on_their_columns_and_keep_them():
     port = free_port()
     with browser_page() as page, process("ui", "--port", port) as started:
         link, _, of_decoder = (started.stdout.readline().split()[0] for _ in range(3))
+        wait_for(lambda: [run.info.status for run in mirrored()[1]] == ["FINISHED"] * 5)
         page.goto(of_decoder)
         page.get_by_role("link", name="em, seed 0").first.wait_for(timeout=120_000)
         assert page.get_by_role("link", name=", mnist").count() == 2 and is_in_view(page, "recon_weight", "0.0005")
@@ -280,9 +347,9 @@ def test_the_ui_links_open_on_their_columns_and_keep_them():
     wait_for(lambda: not any(s.is_running() and s.status() != psutil.STATUS_ZOMBIE for s in servers), 60)
 
 
-@pytest.mark.parametrize("command", ["sync", "ui", "report"])
+@pytest.mark.parametrize("command", ["sync", "report"])
 def test_an_empty_folder_says_how_to_get_a_first_run(cli, command):
-    assert "capsbench run --router" in cli(command, *(["--port", free_port()] * (command == "ui")), code=1).err
+    assert "capsbench run --router" in cli(command, code=1).err
 
 
 def test_the_store_is_closed_between_calls_so_that_windows_can_move_it(cli):

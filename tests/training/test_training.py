@@ -79,6 +79,8 @@ def test_fault_17_no_setting_escapes_that_test():
         "group",
         "folds",
         "redraw",  # tests/data/test_parts.py has it
+        "label_column",  # tests/data/test_safe_defaults.py has these two
+        "exact_labels",
         "backbone_size",  # tests/model/test_pretrained.py has these four
         "backbone_lr",
         "start_from",
