@@ -1,6 +1,7 @@
 """From the labelled parts of a user's data to its training, validation and test images."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -101,7 +102,7 @@ def _classes(parts: Mapping[str, Labelled], what: object) -> list[Any]:
 def refuse_twins(classes: Iterable[str]) -> None:
     spellings: dict[str, str] = {}
     for name in classes:
-        bare = re.sub(r"(?<=\w)[-_ ]+(?=\w)|(?<=\w)[.,;:!?'\"]+$", "", name.casefold())
+        bare = re.sub(r"(?<=\w)[-_ ]+(?=\w)|(?<=\w)[.,;:!?'\"]+$", "", unicodedata.normalize("NFKC", name).casefold())
         if (twin := spellings.setdefault(bare, name)) != name:
             raise UserError(f"{twin!r} and {name!r} look like one class. Mend one, or give --exact-labels true.")
 

@@ -17,6 +17,7 @@ from capsbench.limits import require_memory
 SUFFIXES = (".csv", ".tsv", ".jsonl")
 DELIMITERS = ",;\t|"
 SAMPLED_LINES = 100
+NO_ROW = r'(?m)\A"?sep=.+\n|^```\w*$'  # Excel's hint, and the fence around a pasted table
 
 
 class Cells:
@@ -26,7 +27,7 @@ class Cells:
         require_memory(path, path.stat().st_size, "Use fewer images.")
         self.path = path
         text, self.is_unicode = _decoded(path.read_bytes())
-        lines = re.sub(r'^"?sep=.+\n', "", re.sub(r"\r\n?", "\n", text)).strip("\ufeff\n ").split("\n")
+        lines = re.sub(NO_ROW, "", re.sub(r"\r\n?", "\n", text)).strip("\ufeff\n ").split("\n")
         self.delimiter = _delimiter(lines[:SAMPLED_LINES])
         self.rows = _json_rows(path, lines) if path.suffix.lower() == ".jsonl" else _rows(path, lines, self.delimiter)
 

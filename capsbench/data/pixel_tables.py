@@ -55,7 +55,7 @@ def pixel_table(path: Path, reading: Reading) -> dict[str, np.ndarray]:
             cause = "no label" if row[label] in NO_LABEL else "more cells than the table has columns"
             raise UserError(f"Image {number + 1:,} of {path} has {cause}.")
         try:
-            images[number] = cells.with_points([row[column] for column in pixels])
+            images[number] = np.asarray_chkfinite(cells.with_points([row[column] for column in pixels]), float)
         except ValueError as error:
             raise UserError(f"Image {number + 1:,} of {path} has a pixel that is no number: {error}.") from error
     groups = [

@@ -147,7 +147,7 @@ def test_fault_40_the_label_column_decides_and_a_table_that_cannot_serve_is_name
             load_folder(Path("one"), 20)
 
 
-@pytest.mark.parametrize("twin", ["CAT", "cat."])
+@pytest.mark.parametrize("twin", ["CAT", "cat.", "\uff43\uff41\uff54"])
 def test_fault_41_near_twins_are_refused_by_name(cli, twin):
     read("id,label", "{},{}", rows=[*relabelled("cat", "dog")[:-1], ("009", twin)])
     assert repr(twin) in (err := cli("data", "set", code=1).err) and "'cat'" in err
