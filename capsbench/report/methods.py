@@ -135,7 +135,7 @@ def _environment(arms: Sequence[Arm]) -> str:
 
 def _every_setting(arms: Sequence[Arm], plainest: Sequence[Arm]) -> str:
     def settings(arm: Arm) -> str:
-        apart = ["router", "dataset", "preset", "seed", arm.tuning and "lr", *arm.selected]
+        apart = ["router", "dataset", "preset", "seed", "exact_labels", arm.tuning and "lr", *arm.selected]
         apart += [] if "momentum" in arm.settings.extension("optimiser").declared("takes", ()) else ["momentum"]
         apart += [] if arm.settings.is_pretrained else ["backbone_size", "backbone_lr"]
         return assignments({n: arm.value_of(n) for n in CHOICES if n not in apart and arm.settings.takes(n)})

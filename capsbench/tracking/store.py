@@ -53,6 +53,7 @@ def import_mlflow() -> type["MlflowClient"]:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", "IProgress not found")  # MLflow's import asks a notebook for widgets
+    warnings.filterwarnings("ignore", ".*An input example was not provided")  # MLflow would load each model to try it
     try:
         from mlflow import MlflowClient
     except ImportError as error:

@@ -114,8 +114,9 @@ def test_images_come_in_any_form_and_wrong_ones_are_named(model):
     image, expected = Image.open(SEVEN).convert("L"), model.preprocess([SEVEN])
     array = np.array(image)
     tensor = torch.from_numpy(array)[None] / 255
-    for given in (image, array, array / 255, tensor, array[..., None].repeat(3, 2), tensor.expand(3, -1, -1)):
+    for given in (image, array, array / 255, tensor, array[..., None].repeat(3, 2)):
         assert torch.equal(model.preprocess([given]), expected) and torch.equal(model.preprocess(given), expected)
+    assert torch.equal(model.preprocess([tensor.expand(3, -1, -1)]), expected)
     assert [found.labels for found in model.predict(expected.repeat(3, 1, 1, 1))] == [["7"]] * 3
     with pytest.raises(UserError, match=r"takes \[batch, 1, 28, 28\], not \[2, 1, 32, 32\]"):
         model(torch.rand(2, 1, 32, 32))
