@@ -119,6 +119,6 @@ def test_the_report_compiles_and_so_does_each_part_in_two_columns(folder):
     for source in ("published.tex", folder / "report.tex", "paper.tex"):
         done = subprocess.run(["pdflatex", "-halt-on-error", source], capture_output=True, text=True, errors="replace")
         assert done.returncode == 0, done.stdout[-2000:]
-    labels = re.findall(r"newlabel\{\w+:(.+?)\}", Path("paper.aux").read_text())  # a long table has several
+    labels = re.findall(r"newlabel\{(.+?)\}", Path("paper.aux").read_text())  # a long table has several
     assert "Overfull \\hbox" not in done.stdout and len(set(labels)) == len(labels)
-    assert {part.stem for part in parts[1:]} <= set(labels)
+    assert {f"{part.parent.name[:3]}:{part.stem}" for part in parts[1:]} <= set(labels)
