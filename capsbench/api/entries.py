@@ -180,11 +180,9 @@ def _plain_name(router: Extension, results: Results) -> dict[str, str]:
 def _time(plan: Plan, trained: Results, results_dir: Path, device: object) -> None:
     """All in the same rounds, since even the ratios of step times differ between processors."""
     classes = {record.settings.data_hash: len(record.data.classes) for record in trained.records if record.data}
+    timed = [{(m.method, m.backbone or m.size.dataset) for m in own.measurements} for own in trained.benches]
     for backbone, every in group((row.settings for row in plan.rows), backbone_of).items():
-        first, timed = (
-            every[0],
-            [{(m.method, m.backbone or m.size.dataset) for m in own.measurements} for own in trained.benches],
-        )
+        first = every[0]
         if any({(own.method, backbone or own.dataset) for own in every} <= found for found in timed):
             continue
         say("Timing it beside its rivals.")

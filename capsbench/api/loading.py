@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from capsbench.records.folders import DEFAULT_RESULTS_DIR, find_model
-from capsbench.runs.trained import TrainedModel
+from capsbench.runs.trained import TrainedModel, presences_of
 from capsbench.tracking.artifacts import download_run
 
 MLFLOW_RUN = re.compile(r"(?:runs:/)?([0-9a-f]{32})(?:/model)?")
@@ -31,9 +31,8 @@ class ServedModel:
     def __init__(self, model: TrainedModel) -> None:
         self.model = model
 
-    @torch.no_grad()
     def predict(self, images: Any, params: object = None) -> Any:
-        return torch.cat([self.model(batch).presence for batch in torch.tensor(images).split(128)]).numpy()
+        return presences_of(self.model, torch.tensor(images)).numpy()
 
     def get_raw_model(self) -> TrainedModel:
         return self.model

@@ -55,7 +55,6 @@ def serve(results_dir: Path, port: int, show_link: Callable[[str], None]) -> Non
     if not uri:
         make_writable_folder(results_dir)
     mirror = Mirror(results_dir, plans=results.plans)
-    mirror.sync({})  # it opens the store, or says why not
     experiment_id, views = mirror.experiment_id, saved_views(mirror.plans)
     if is_remote:
         show_links(partial(runs_link, str(uri)))

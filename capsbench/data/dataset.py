@@ -96,6 +96,11 @@ def hold_out_test(whole: Split) -> tuple[Split, Split]:
     return whole.take(~is_test), whole.take(is_test)
 
 
+def hold_out_validation(whole: Split) -> tuple[Split, Split]:
+    is_held = drawn_for_validation(whole.labels.reshape(len(whole.labels), -1)[:, 0])  # a scene by its first label
+    return whole.take(~is_held), whole.take(is_held)
+
+
 def drawn_for_test(labels: Tensor) -> Tensor:
     """A fixed fifth of each class, and at least one image of two."""
     order = torch.randperm(len(labels), generator=stream("test split"))

@@ -13,7 +13,7 @@ from capsbench.console import say
 from capsbench.data.arrays import CLASS_NAMES, IMAGE_WORDS
 from capsbench.data.assembly import numbered
 from capsbench.data.images import stack_pictures
-from capsbench.data.roles import NO_GROUP, SPLIT_NAMES, Reading, group_rank, label_rank, role_of, words
+from capsbench.data.roles import NO_GROUP, SPLIT_NAMES, Reading, label_rank, role_of, words
 from capsbench.errors import UserError, describe, unknown
 
 SAVED = ("dataset_dict.json", "state.json")  # by `save_to_disk`
@@ -52,9 +52,6 @@ def hugging_face_arrays(data: Any, side: int | None, reading: Reading) -> dict[s
     if lacking := [name for name in (reading.group, reading.label) if name not in (None, NO_GROUP, *features)]:
         raise unknown("column", str(lacking[0]), features)
     image, label = _column(features, "image"), reading.label or _column(features, "label")
-    groups = [
-        name for name in features if name == reading.group or (not reading.group and group_rank(name) is not None)
-    ]
     arrays = dict[str, np.ndarray]()
     images = {}
     names = getattr(features[label], "names", None)
@@ -67,9 +64,8 @@ def hugging_face_arrays(data: Any, side: int | None, reading: Reading) -> dict[s
             raise UserError(f"The column {label} gives an image several labels, and each must have one.")
         arrays[f"y_{split}"] = _labels(columns[label], own.features[label], names)
         images[f"x_{split}"] = [_picture(value) for value in columns[image]]
-        arrays |= {
-            f"{name}_{split}": np.array(columns[name], dtype=str) for name in {*groups} & {*columns} - {image, label}
-        }
+        groups = filter(reading.may_group_by, (n for n in features if n in columns and n not in (image, label)))
+        arrays |= {f"{name}_{split}": np.array(columns[name], dtype=str) for name in groups}
     are_arrays = isinstance(images["x_train"][0], list | np.ndarray)
     stacked = map(np.array, images.values()) if are_arrays else stack_pictures(list(images.values()), side)
     arrays |= zip(images, stacked, strict=True)

@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from capsbench.data.dataset import Dataset, Origin, Split, Truth, drawn_for_validation
+from capsbench.data.dataset import Dataset, Origin, Split, Truth, hold_out_validation
 from capsbench.data.roles import TEST, TRAIN, VALIDATION
 from capsbench.errors import UserError
 from capsbench.seeds import stream
@@ -22,10 +22,7 @@ def photograph_scenes(source: Dataset, objects: int) -> Dataset:
     """A split's scenes are made of its own photographs, each about once, so that test scenes are independent."""
     if source.train.is_capsules or source.train.labels.dim() > 1 or source.canvas or source.unfamiliar:
         raise UserError("Scenes are made of plain images that have one label each, and this data set has others.")
-    train, held = source.train, source.validation
-    if held is None:
-        is_held = drawn_for_validation(train.labels)
-        train, held = train.take(~is_held), train.take(is_held)
+    train, held = (source.train, source.validation) if source.validation else hold_out_validation(source.train)
     (train, _), (held, _), (test, owners) = (
         _scenes(role, split, objects) for role, split in {TRAIN: train, VALIDATION: held, TEST: source.test}.items()
     )

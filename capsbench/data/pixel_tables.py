@@ -11,7 +11,7 @@ import numpy as np
 
 from capsbench.console import say
 from capsbench.data.cells import Cells, filled
-from capsbench.data.roles import SPLIT_NAMES, Reading, group_rank, label_rank, role_of
+from capsbench.data.roles import SPLIT_NAMES, Reading, label_rank, role_of
 from capsbench.errors import UserError
 
 LEAST_PIXELS = 64
@@ -58,9 +58,7 @@ def pixel_table(path: Path, reading: Reading) -> dict[str, np.ndarray]:
             images[number] = np.asarray_chkfinite(cells.with_points([row[column] for column in pixels]), float)
         except ValueError as error:
             raise UserError(f"Image {number + 1:,} of {path} has a pixel that is no number: {error}.") from error
-    groups = [
-        n for n, name in enumerate(header) if n != label and (name == reading.group or group_rank(name) is not None)
-    ]
+    groups = [n for n, name in enumerate(header) if n != label and reading.may_group_by(name)]
     arrays = {header[column]: np.array([row[column] for row in rows]) for column in groups}
     return arrays | {"x": images.reshape(-1, side, side), "y": _labels([row[label] for row in rows], cells)}
 

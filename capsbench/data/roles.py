@@ -25,6 +25,9 @@ class Reading(NamedTuple):
     label: str | None = None
     as_given: bool = False  # its splits stand, whatever images or subjects they share
 
+    def may_group_by(self, column: str) -> bool:
+        return column == self.group if self.group else group_rank(column) is not None
+
 
 BY_DEFAULT = Reading()
 

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from capsbench.data.dataset import Dataset, Split, drawn_for_validation
+from capsbench.data.dataset import Dataset, Split, hold_out_validation
 from capsbench.data.scenes import as_scenes, compose, draw_layout
 from capsbench.errors import UserError
 from capsbench.seeds import stream
@@ -25,8 +25,7 @@ class Splits:
         elif dataset.validation:
             self.train = Split.join([dataset.train, dataset.validation])
         elif validation:
-            is_held = drawn_for_validation(as_scenes(dataset.train).labels[:, 0])
-            self.train, self._held = dataset.train.take(~is_held), dataset.train.take(is_held)
+            self.train, self._held = hold_out_validation(dataset.train)
         self.validation_images = len(self._held.labels)
         _, height, width, self.colours = (*dataset.train.images.shape, 1)[:4]  # capsules count as 1 x I x K
         if crop and (dataset.canvas or crop > min(height, width)):

@@ -22,11 +22,9 @@ def bmm(a: Tensor, b: Tensor) -> Tensor:
     return native_bmm(a, b) if b.shape[0] * b.shape[2] > PANEL else torch.bmm(a, b)  # threads share out the panels
 
 
-def tensordot(a: Tensor, b: Tensor, dims: int) -> Tensor:
-    if not gains(a, b):
-        return torch.tensordot(a, b, dims)
-    depth = b.shape[:dims].numel()
-    return native_bmm(a.reshape(1, -1, depth), b.reshape(1, depth, -1)).view(*a.shape[:-dims], *b.shape[dims:])
+def rows_times(a: Tensor, b: Tensor) -> Tensor:
+    """[..., K] times [K, N], natively."""
+    return native_bmm(a.reshape(1, -1, len(b)), b[None]).view(*a.shape[:-1], b.shape[1])
 
 
 @torch.library.custom_op("capsbench::bmm", mutates_args=())

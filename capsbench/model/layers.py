@@ -83,7 +83,7 @@ class PrimaryCapsules(PrimaryConv):
 class TunedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if matmul.gains(x, self.weight):
-            return matmul.tensordot(x, self.weight.T, dims=1) + self.bias
+            return matmul.rows_times(x, self.weight.T) + self.bias
         return super().forward(x)
 
 

@@ -102,16 +102,19 @@ def portable(name: str, content: bytes) -> bytes:
     """A record or a plan keeps only the names of the user's files, and not where they were."""
     if not (name.endswith("record.json") or name.startswith("plans/")):
         return content
-    return json.dumps(json.loads(content, object_hook=by_name), indent=1).encode() + b"\n"
+    return without_paths(content, indent=1).encode() + b"\n"
 
 
-def by_name(fields: dict[str, Any]) -> dict[str, Any]:
-    """For each object of a JSON text."""
-    keys = ("router_path", "data_path", "start_from")
-    places: dict[str, Any] = {key: Path(fields[key]).name for key in keys if fields.get(key)}
-    if isinstance(fields.get("paths"), dict):
-        places["paths"] = {kind: Path(place).name for kind, place in fields["paths"].items()}
-    return fields | places
+def without_paths(text: str | bytes, indent: int | None = None) -> str:
+    def named(fields: dict[str, Any]) -> dict[str, Any]:
+        places: dict[str, Any] = {
+            key: Path(fields[key]).name for key in ("router_path", "data_path") if fields.get(key)
+        }
+        if isinstance(fields.get("paths"), dict):
+            places["paths"] = {kind: Path(place).name for kind, place in fields["paths"].items()}
+        return fields | places
+
+    return json.dumps(json.loads(text, object_hook=named), indent=indent)
 
 
 def _read(archive: Path) -> dict[str, bytes]:

@@ -37,7 +37,7 @@ def answer_lines(report: Report) -> list[str]:
         return fits
 
     shown, left = list[str](), list[str]()
-    overview = [line for text in report.overview for line in (*wrapped(text), "")][:-1]
+    overview = _paragraphs(report.overview)[:-1]
     for number, study in enumerate(sorted(report.studies, key=order, reverse=True)):
         if not add(lines := _study_lines(study, report)):
             left += [study.name] if lines else []

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import torch
@@ -16,7 +15,7 @@ from capsbench.extensions.loading import PicklesWithSource
 from capsbench.kernels.fusions import squash as squash
 from capsbench.kernels.fusions import tuned
 from capsbench.routing.matrices import SIDE, as_vector_weights
-from capsbench.routing.sets import Axes, built_for, child_axes, route_unpadded
+from capsbench.routing.sets import Axes, built_for, child_axes, route_unpadded, tensors_of
 from capsbench.routing.tuned import FusedVotes
 from capsbench.routing.votes import Votes
 
@@ -250,7 +249,7 @@ def _route(
 
     if (dtype := router.weight.dtype).itemsize >= 4:
         return in_float32()
-    state = chain(router.named_parameters(), router.named_buffers())  # in half precision, and widened for the call
+    state = tensors_of(router).items()  # in half precision, and widened for the call
     with _reparametrize_module(router, {name: x.float() for name, x in state if x.is_floating_point()}):
         return Capsules(*(part.to(dtype) for part in in_float32()))
 

@@ -12,9 +12,8 @@ from torch.nn.utils.stateless import _reparametrize_module
 if TYPE_CHECKING:
     from capsbench.routing.router import Router
 
-Axes = dict[
-    str, list[tuple[int, int]]
-]  # by a tensor's name: each axis, and how many children an entry of it stands for
+# By a tensor's name: each axis, and how many children an entry of it stands for.
+Axes = dict[str, list[tuple[int, int]]]
 
 
 def child_axes(router: "Router") -> Axes:
@@ -22,7 +21,7 @@ def child_axes(router: "Router") -> Axes:
     children, _, _, _, types, grid = router.shape
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         larger = router.shape._replace(children=children + types, grid=grid and (1, children // types + 1))
-        twin = _tensors(type(router)(larger, router.options))
+        twin = tensors_of(type(router)(larger, router.options))
     axes = {
         name: [
             (axis, each)
@@ -30,7 +29,7 @@ def child_axes(router: "Router") -> Axes:
             for each in {1, types}
             if sizes == (children // each, (children + types) // each)
         ]
-        for name, tensor in _tensors(router).items()
+        for name, tensor in tensors_of(router).items()
         if name != "weight" and name in twin
     }
     return {name: own for name, own in axes.items() if own}
@@ -40,7 +39,7 @@ def child_axes(router: "Router") -> Axes:
 def built_for(router: "Router", kept: Tensor, are_whole_positions: bool = True) -> Iterator[None]:
     """As if it had only the children whose numbers are `kept`. Numbers beyond its own start again from 0."""
     shape, weight = router.shape, router.weight
-    changed = {name: tensor for name, tensor in _tensors(router).items() if name in router.child_axes}
+    changed = {name: tensor for name, tensor in tensors_of(router).items() if name in router.child_axes}
     for name, axes in router.child_axes.items():
         for axis, each in axes:
             changed[name] = changed[name].index_select(axis, kept[::each] % shape.children // each)
@@ -74,5 +73,5 @@ def route_unpadded(
     return [torch.cat(own)[order] for own in zip(*parts, strict=True)]
 
 
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))

@@ -75,15 +75,11 @@ class TrainedModel(nn.Module):
         """
         device = next(self.parameters()).device
         given = [files] if isinstance(files, str | Path | Image.Image) else files
-        if (
-            isinstance(given, Tensor | np.ndarray)
-            and given.ndim <= 2
-            and self.data.image[:2] == (1, 1)
-            and not self.takes_capsules
-        ):
-            given = given.reshape(-1, 1, given.shape[-1])  # signals
-        elif isinstance(given, Tensor | np.ndarray) and self._is_one(given.shape):
-            given = [given]
+        if isinstance(given, Tensor | np.ndarray):
+            if given.ndim <= 2 and self.data.image[:2] == (1, 1) and not self.takes_capsules:
+                given = given.reshape(-1, 1, given.shape[-1])  # signals
+            elif self._is_one(given.shape):
+                given = [given]
         if not (given := list(given)):
             raise UserError("There is no image to read.")
         if self.takes_capsules:
@@ -109,7 +105,7 @@ class TrainedModel(nn.Module):
     @torch.no_grad()
     def predict(self, files: Iterable[Any]) -> list[Prediction]:
         """The classes of whatever `preprocess` takes."""
-        rows = torch.cat([self(batch).presence for batch in self.preprocess(files).split(128)]).tolist()
+        rows = presences_of(self, self.preprocess(files)).tolist()
         presences = [dict(zip(self.classes, row, strict=True)) for row in rows]
         return [Prediction(sorted(p, key=p.__getitem__, reverse=True)[: self.data.objects], p) for p in presences]
 
@@ -182,6 +178,11 @@ class TrainedModel(nn.Module):
             if least < -SLACK or most > 1 + SLACK:
                 message = "The model takes pixels in [0, 1], and normalises them itself. These lie well outside that."
                 warnings.warn(message, stacklevel=4)
+
+
+@torch.no_grad()
+def presences_of(model: TrainedModel, images: Tensor) -> Tensor:
+    return torch.cat([model(batch).presence for batch in images.split(128)])
 
 
 def _own_scale(pixels: np.ndarray) -> tuple[float, float]:

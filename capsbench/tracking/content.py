@@ -1,12 +1,10 @@
 """A record as MLflow's params, tags and metrics, and back."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from capsbench.records.archive import by_name
+from capsbench.records.archive import without_paths
 from capsbench.records.plans import Plan
 from capsbench.records.schema import ProbeResult, Record, parse
 from capsbench.settings.definition import EXTENSIBLE, digest
@@ -26,7 +24,6 @@ def params(record: Record) -> dict[str, str]:
         exclude={"options", "router_source", "router_fingerprint", "router_path", "data_path", "sources", "paths"}
     )
     labels = {kind: record.settings.extension(kind).label for kind in EXTENSIBLE if kind != "dataset"}
-    labels |= {"start_from": Path(start).name} if (start := record.settings.start_from) else {}
     values = record.router_options | settings | labels | {"router": record.settings.method}
     return {name: str(v).removesuffix(".0") if isinstance(v, float) else str(v) for name, v in values.items()}
 
@@ -43,7 +40,7 @@ def study_tags(record: Record) -> dict[str, str]:
     return dict(zip(["study"], record.studies, strict=False)) | {study_tag(study): role for study in record.studies}
 
 
-def tags(record: Record, without_paths: bool = False) -> dict[str, str]:
+def tags(record: Record, for_server: bool = False) -> dict[str, str]:
     values = {"status": record.status, "error": record.error, "weights_sha256": record.weights_sha256}
     values |= study_tags(record) | {"warnings": " ".join(record.warnings.values())}
     if record.environment:
@@ -53,7 +50,7 @@ def tags(record: Record, without_paths: bool = False) -> dict[str, str]:
         }
     if record.status != "running":  # all that the tables need, so that a report takes no download for each run
         text = record.model_dump_json(exclude={"history", "loss_curve"})
-        values |= _in_parts(RECORD, json.dumps(json.loads(text, object_hook=by_name)) if without_paths else text)
+        values |= _in_parts(RECORD, without_paths(text) if for_server else text)
         values |= _in_parts(PROBES, _probe_lines(record)) if record.probes else {}
     return {name: value[:TAG_LENGTH] for name, value in values.items() if value}
 
@@ -64,10 +61,10 @@ def record_in(tags: Mapping[str, str], origin: str) -> Record:
     return record
 
 
-def plan_tags(plan: Plan, without_paths: bool = False) -> dict[str, str]:
+def plan_tags(plan: Plan, for_server: bool = False) -> dict[str, str]:
     """For the experiment, so that a report from MLflow has the same studies as one from the folder."""
     name = f"{PLAN}-{digest(text := plan.as_json(as_declared=True))[:12]}"
-    return _in_parts(name, json.dumps(json.loads(text, object_hook=by_name)) if without_paths else text)
+    return _in_parts(name, without_paths(text) if for_server else text)
 
 
 def plans_in(tags: Mapping[str, str], origin: str) -> list[Plan]:

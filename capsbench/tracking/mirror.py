@@ -94,7 +94,7 @@ class Mirror:
 
     def sync(self, runs: Mapping[RunFolder, Record]) -> int:
         """Returns how many runs were out of date."""
-        try:
+        with _explained():
             with self._store() as (client, experiment):
                 tags = [run.data.tags for run in search_all(client, experiment, with_deleted=True)]
             known, stale = {own.get(content.DIGEST): own for own in tags}, []
@@ -106,15 +106,11 @@ class Mirror:
                 for folder, record in bar.track(stale, description="Mirroring"):
                     with self._store() as (client, experiment):
                         _update(client, experiment, folder, record, _is_stopped(folder, record))
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"MLflow could not be updated. {describe(error)}") from error
         return len(stale)
 
     @property
     def experiment_id(self) -> str:
-        with self._store() as (_, experiment):
+        with _explained(), self._store() as (_, experiment):
             return experiment
 
     def _send_waiting(self) -> None:
@@ -154,6 +150,16 @@ class Mirror:
                 tags |= dict(view.tag for view in saved_views(self.plans))
                 self._opened = client, find_experiment(client, None if uri else artifact_uri(self.results_dir), tags)
             yield self._opened
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"MLflow could not be updated. {describe(error)}") from error
 
 
 def _is_stopped(folder: RunFolder, record: Record) -> bool:

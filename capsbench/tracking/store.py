@@ -3,11 +3,9 @@
 import os
 import shutil
 import sqlite3
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -37,7 +35,9 @@ def server_uri() -> str | None:
     """`mlflow.set_experiment` names an experiment by its id, which holds only in the store that MLflow then had."""
     if os.environ.get("MLFLOW_EXPERIMENT_ID"):
         import_mlflow()
-        return str(sys.modules["mlflow"].get_tracking_uri())
+        from mlflow import get_tracking_uri
+
+        return get_tracking_uri()
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
@@ -87,8 +87,9 @@ def chosen_experiment(client: "MlflowClient") -> "Experiment | None":
         return client.get_experiment(number)
     if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
         return client.get_experiment_by_name(name)
-    renamed = partial(client.search_experiments, filter_string=f"tags.`{IS_DEFAULT}` = 'true'")
-    return client.get_experiment_by_name(EXPERIMENT) or next(iter(renamed()), None)
+    if experiment := client.get_experiment_by_name(EXPERIMENT):
+        return experiment
+    return next(iter(client.search_experiments(filter_string=f"tags.`{IS_DEFAULT}` = 'true'")), None)
 
 
 def find_experiment(client: "MlflowClient", artifacts: str | None, tags: Mapping[str, str]) -> str:
@@ -99,7 +100,9 @@ def find_experiment(client: "MlflowClient", artifacts: str | None, tags: Mapping
         experiment = client.get_experiment(client.create_experiment(name, artifacts, kind))
     if experiment.lifecycle_stage == "deleted":  # it would block its name
         client.restore_experiment(experiment.experiment_id)
-    for name, text in {**tags, **({IS_DEFAULT: "true"} if experiment.name == EXPERIMENT else {})}.items():
+    if experiment.name == EXPERIMENT:
+        tags = {**tags, IS_DEFAULT: "true"}
+    for name, text in tags.items():
         if name not in experiment.tags:
             client.set_experiment_tag(experiment.experiment_id, name, text)
     return experiment.experiment_id
